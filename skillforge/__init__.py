@@ -1,0 +1,7 @@
+"""Train an LLM agent and its skill library together."""
+
+from skillforge.core.environment import Environment
+from skillforge.core.errors import EnvironmentFault, InputError
+from skillforge.core.types import Episode, Step, Task, Turn
+
+__all__ = ["Environment", "EnvironmentFault", "Episode", "InputError", "Step", "Task", "Turn"]

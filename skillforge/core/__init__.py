@@ -1,0 +1,1 @@
+"""The types, errors and protocols that every other part shares."""

@@ -1,0 +1,90 @@
+"""Loading a config: YAML, dotted overrides, and one readable message for what is wrong."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from skillforge.core.errors import InputError
+from skillforge.core.files import parse_yaml, read_yaml
+
+
+class Section(BaseModel):
+    """The base of every part of a config. Validators raise `ValueError` with a message for the user."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load_config(kind: type[Model], path: Path | None, overrides: Sequence[str] = ()) -> Model:
+    settings = apply_overrides(read_settings(path) if path else {}, overrides)
+    return validate(kind, settings, str(path) if path else "settings")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = read_yaml(path) or {}
+    if not isinstance(settings, dict):
+        raise InputError(f"{path}: a config is a mapping of keys to values, such as `seed: 0`.")
+    return settings
+
+
+def apply_overrides(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    merged = dict(settings)
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        if not equals or not dotted.strip():
+            raise InputError(f"{override!r}: a setting is written key=value, such as grpo.steps=50.")
+        *sections, key = dotted.strip().split(".")
+        target = merged
+        for section in sections:
+            inner = target.get(section) or {}
+            if not isinstance(inner, dict):
+                raise InputError(f"{dotted}: {section} is a value, not a section.")
+            target[section] = dict(inner)
+            target = target[section]
+        target[key] = _override_value(text, dotted)
+    return merged
+
+
+def _override_value(text: str, key: str) -> Any:
+    if text.lstrip().startswith(("[", "{")):
+        return parse_yaml(text, key)
+    # Other values stay text, for the field's type to read: `output_dir=007` is not the number 7.
+    return None if text.strip() in ("null", "~") else text
+
+
+def validate(kind: type[Model], data: Any, where: str) -> Model:
+    """Check `data` against a model. The message names `where` and each field, and never repeats a value."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problems = [_describe(kind, problem) for problem in error.errors()]
+        raise InputError(f"{where}: " + "; ".join(problems[:5])) from None
+
+
+def _describe(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return unknown("key", key, _dotted_keys(kind))
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {message}" if key else message
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    """Refuse a name, and offer the nearest known one."""
+    known = list(known)
+    moved = [key for key in known if key.lower().rpartition(".")[2] == name.lower().rpartition(".")[2]]
+    nearest = difflib.get_close_matches(name.lower(), moved or known, n=1, cutoff=0)
+    return f"unknown {what} {name}" + (f" (the nearest known one is {nearest[0]})" if nearest else "")
+
+
+def _dotted_keys(kind: type[BaseModel]) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield name
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel) and inner is not kind:
+                yield from (f"{name}.{key}" for key in _dotted_keys(inner))

@@ -1,0 +1,46 @@
+"""The class that an environment extends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from skillforge.core.types import Step, Task
+
+
+class Environment:
+    """Plays one episode at a time. Many instances run side by side, so cache heavy data per process.
+
+    The constructor's keyword arguments are the `env.*` keys of the config.
+    """
+
+    instructions: str = ""
+    """Opens every prompt."""
+    max_turns: int = 10
+    splits: Sequence[str] = ("train", "validation", "test")
+    tools: Sequence[dict[str, Any]] = ()
+    """JSON-schema functions, each with `name`, `description` and `parameters`. Calls go to `call`."""
+    full_history: bool = False
+    """Show the whole conversation at every turn, rather than the last few turns."""
+    action_tags: Sequence[str] = ("action",)
+    """A free reply holds one of these. `step` gets the inside of `<action>`, and any other tag whole."""
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        """The split's tasks, the same in every process and run."""
+        raise NotImplementedError
+
+    def reset(self, task: Task) -> Step:
+        raise NotImplementedError
+
+    def step(self, action: str) -> Step:
+        """Take an action. With tools declared, this gets the replies that call none."""
+        raise NotImplementedError
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Step:
+        """Run a declared tool. The arguments already fit its schema."""
+        raise NotImplementedError
+
+    def solution(self, task: Task) -> Sequence[str] | None:
+        """Actions that solve a training task, for the cold start. None where there is no such script."""
+        return None
+
+    def close(self) -> None:
+        """Release what the instance holds."""

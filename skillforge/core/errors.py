@@ -1,0 +1,23 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class SkillForgeError(Exception):
+    exit_code = 1
+
+
+class InputError(SkillForgeError):
+    """A file, setting or argument that the user can correct. The message names it."""
+
+    exit_code = 2
+
+
+class EnvironmentFault(SkillForgeError):
+    """The environment's machinery failed, so the episode says nothing about the policy."""
+
+
+class ModelUnavailable(SkillForgeError):
+    """A chat model gave no reply at all, even after retries."""
+
+
+class RunStopped(SkillForgeError):
+    """A fault persisted, and going on would waste the run."""

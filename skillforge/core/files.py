@@ -1,0 +1,152 @@
+"""Reading users' files within stated limits, and writing ours atomically."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from skillforge.core.errors import InputError
+
+MEGABYTE = 2**20
+MAX_FILE_BYTES = 256 * MEGABYTE
+MAX_YAML_BYTES = 16 * MEGABYTE
+MAX_DEPTH = 64
+MAX_YAML_VALUES = 1_000_000
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the failures of opening and decoding `path` into a message that names it."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    with reading(path):
+        if path.stat().st_size > limit:
+            raise InputError(f"{path}: larger than the limit of {limit / MEGABYTE:g} MB.")
+        return path.read_text(encoding="utf-8-sig")
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{where}: not valid JSON: {error}") from error
+    except RecursionError:
+        raise _too_deep(where) from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return value
+    raise _too_deep(where)
+
+
+def read_json(path: Path, limit: int = MAX_FILE_BYTES) -> Any:
+    return parse_json(read_text(path, limit), str(path))
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each row with its place (`file, line N`), for messages. Blank lines are skipped."""
+    with reading(path), path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_FILE_BYTES), ""), start=1):
+            where = f"{path}, line {number}"
+            if len(line) == MAX_FILE_BYTES:
+                raise InputError(f"{where}: longer than the limit of {MAX_FILE_BYTES // MEGABYTE} MB.")
+            if line.strip():
+                yield where, parse_json(line, where)
+
+
+class _Loader(yaml.CSafeLoader):
+    """Refuses a repeated key, whose first value YAML would silently drop."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    try:
+        _check_yaml_size(text, where)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _check_yaml_size(text: str, where: str) -> None:
+    """Count values as if aliases were written out, before anything is built from them."""
+    values = 0
+    anchored: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            anchored[event.anchor] = MAX_YAML_VALUES  # An alias inside its own anchor never ends.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise _too_deep(where)
+        if values > MAX_YAML_VALUES:
+            raise InputError(f"{where}: holds more than the limit of {MAX_YAML_VALUES:,} values.")
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whenever the writer is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def check_version(found: object, supported: int, where: object) -> None:
+    if not isinstance(found, int) or not 1 <= found <= supported:
+        raise InputError(
+            f"{where}: has format version {found!r}, and this release reads up to {supported}. "
+            "If a newer SkillForge wrote it, upgrade."
+        )

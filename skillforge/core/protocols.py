@@ -1,0 +1,46 @@
+"""The models that are handed to the parts which do not load models themselves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from skillforge.core.types import ToolCall
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Message]
+    seed: int | None = None
+    schema: Mapping[str, Any] | None = None
+    """JSON schema of the reply. A model enforces it where it can; the caller still validates."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    max_tokens: int | None = None
+    """Lowers the model's configured limit, where the model does not reason before it replies."""
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    text: str
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+class ChatModel(Protocol):
+    name: str
+
+    def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | Exception]:
+        """Answer all requests at once. One that got no reply has a `ModelUnavailable` in its place."""
+
+
+class Embedder(Protocol):
+    name: str
+
+    def embed(self, texts: Sequence[str], *, query: bool = False) -> "np.ndarray":
+        """One float32 row of unit length for each text."""

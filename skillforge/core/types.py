@@ -1,0 +1,107 @@
+"""Tasks, episodes and lifecycle events."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Stage = Literal["pre_retirement", "cold_start", "rl", "eval"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    text: str
+    """The goal, as the agent reads it."""
+    type: str = ""
+    """Decides which skills are candidates. Empty where tasks have no types."""
+    subset: str = ""
+    """A second grouping for results, such as the data set that a question came from."""
+    answers: tuple[str, ...] = ()
+    """Text that would give the task away. Never shown; a skill may not contain it."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an environment returns from a reset or an action."""
+
+    observation: str
+    reward: float = 0.0
+    done: bool = False
+    success: bool = False
+    actions: tuple[str, ...] = ()
+    """The admissible actions, where they can be listed."""
+    open_actions: tuple[str, ...] = ()
+    """Beginnings of admissible actions whose rest is free text, such as `search[`."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One observation and the agent's answer to it."""
+
+    observation: str
+    action: str
+    reply: str = ""
+    """All that the model wrote, reasoning included."""
+    valid: bool = True
+    """Whether the reply was well formed. A well-formed action may still be inadmissible."""
+    cut_off: bool = False
+    actions: tuple[str, ...] = ()
+    open_actions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Episode:
+    task: Task
+    success: bool
+    skills: tuple[str, ...] = ()
+    """Ids of the skills shown, in the prompt's order."""
+    turns: tuple[Turn, ...] = ()
+    final_observation: str = ""
+    score: float = 0.0
+    """The sum of the environment's own rewards, unscaled."""
+    stage: Stage = "rl"
+    step: int = 0
+    group: int = 0
+    """The task's place in its step. Episodes with equal stage, step and group form one GRPO group."""
+    index: int = 0
+    """The episode's place in its group."""
+    arm: int = 0
+    """Episodes of one group and arm saw the same skills."""
+    withheld: tuple[str, ...] = ()
+    """Ids of the skills that only the group's other arm saw."""
+    origin: Literal["policy", "demonstration", "reference_solution"] = "policy"
+
+    @property
+    def id(self) -> str:
+        return f"{self.stage}-{self.step}-{self.group}-{self.index}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, row: dict[str, Any]) -> "Episode":
+        parts = {"task": Task(**_tupled(row["task"])), "turns": tuple(Turn(**_tupled(t)) for t in row["turns"])}
+        return cls(**_tupled(row) | parts)
+
+
+def _tupled(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}
+
+
+@dataclass(frozen=True)
+class Event:
+    """One decision about one skill, with the evidence for it."""
+
+    kind: str
+    stage: Stage
+    step: int
+    skill: str
+    reason: str = ""
+    """A short code that tables can be grouped by."""
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """JSON values only."""

@@ -1,0 +1,1 @@
+"""Local models: loading, prefix packing, sampling, chat and embeddings."""

@@ -1,0 +1,1 @@
+"""The run folder and every view that is derived from its logs."""

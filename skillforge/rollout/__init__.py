@@ -1,0 +1,1 @@
+"""Prompts, action parsing, and playing batches of episodes."""

@@ -1,0 +1,1 @@
+"""Skills, libraries, their files, and text search."""

@@ -1,0 +1,7 @@
+import os
+
+from hypothesis import settings
+
+os.environ["WANDB_MODE"] = "offline"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")

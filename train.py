@@ -1,0 +1,8 @@
+"""accelerate launch train.py [CONFIG] [key=value ...] [--resume] [--check]"""
+
+import sys
+
+from skillforge.cli.main import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
