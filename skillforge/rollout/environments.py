@@ -1,0 +1,202 @@
+"""The `env` section of a config, and finding the environment that it names."""
+
+import collections.abc
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_args, get_origin
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from skillforge.core.config import Section, unknown
+from skillforge.core.environment import Environment
+from skillforge.core.errors import InputError, SkillForgeError
+from skillforge.core.seeding import keyed_seed
+
+BUILT_IN = {
+    "courier": "skillforge_envs.courier:Courier",
+    "alfworld": "skillforge_envs.alfworld:ALFWorld",
+    "webshop": "skillforge_envs.webshop:WebShop",
+    "search": "skillforge_envs.search:SearchQA",
+    "gymnasium": "skillforge_envs.gymnasium:GymnasiumText",
+    "dataset": "skillforge_envs.dataset:SingleTurn",
+}
+_KEY_THAT_NAMES_CODE = {"gymnasium": "id", "dataset": "reward"}
+_LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class EnvConfig(Section):
+    """Every key that is not listed here is a keyword argument of the environment's constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "courier"
+    workers: int = Field(1, ge=0, le=1024)
+    """Processes that host the instances. With 0 they run in this process, and `timeout` is not enforced."""
+    timeout: float = Field(120, gt=0, le=86_400)
+    """Seconds for one reset or step."""
+    max_turns: int | None = Field(None, ge=1)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+def runs_user_code(config: EnvConfig) -> bool:
+    """Whether making this environment would run code that does not ship with SkillForge."""
+    name = config.name.strip().lower()
+    if name not in BUILT_IN:
+        return ":" in name
+    return name in _KEY_THAT_NAMES_CODE and ":" in str(config.options.get(_KEY_THAT_NAMES_CODE[name], ""))
+
+
+def make_environment(config: EnvConfig) -> Environment:
+    return environment_factory(config)()
+
+
+def environment_factory(config: EnvConfig) -> Callable[[], Environment]:
+    """Find the class and check its arguments once, for callers that make many instances."""
+    kind = _find_class(config.name.strip())
+    arguments = _constructor_arguments(kind, config)
+
+    def make() -> Environment:
+        with calling(f"env.name={config.name}: the constructor"):
+            environment = kind(**arguments)
+        if config.max_turns is not None:
+            environment.max_turns = config.max_turns
+        return environment
+
+    return make
+
+
+@contextmanager
+def calling(what: str) -> Iterator[None]:
+    """Call an environment's code: its prints go to standard error, and its failure is one message."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except SkillForgeError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{what} raised {describe_error(error)}") from error
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, SkillForgeError):
+        return str(error)
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames or isinstance(error, SyntaxError | ImportError):
+        return summary
+    return f"{summary} ({Path(frames[-1].filename).name}, line {frames[-1].lineno}, in {frames[-1].name})"
+
+
+def _find_class(name: str) -> type[Environment]:
+    if name.lower() in BUILT_IN:
+        module, _, attribute = BUILT_IN[name.lower()].partition(":")
+        try:
+            return getattr(importlib.import_module(module), attribute)
+        except ModuleNotFoundError as error:
+            install = f"pip install 'skillforge-rl[{name.lower()}]'"
+            raise InputError(f"env.name={name} needs the package {error.name}: {install}") from error
+    if ":" not in name:
+        raise InputError(
+            f"env.name: {unknown('environment', name, BUILT_IN)}. "
+            "Your own is named my_env.py:MyEnv or package.module:MyEnv."
+        )
+    kind = _find_object(name, "env.name")
+    if not (isinstance(kind, type) and issubclass(kind, Environment)):
+        raise InputError(f"env.name={name}: not a subclass of skillforge.core.environment.Environment.")
+    return kind
+
+
+def _find_object(reference: str, key: str) -> Any:
+    source, _, attribute = reference.rpartition(":")
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise InputError(f"{key}={reference}: there is no file {Path(source).expanduser().absolute()}.")
+    with calling(f"{key}={reference}: importing {source}"):
+        if source.endswith(".py"):
+            module = _import_file(Path(source).expanduser().resolve())
+        else:
+            _search_last(Path.cwd())
+            module = importlib.import_module(source)
+    if not hasattr(module, attribute):
+        defined = [name for name, value in vars(module).items() if callable(value)]
+        raise InputError(f"{key}={reference}: {unknown('name', attribute, defined)}.")
+    return getattr(module, attribute)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    # The name is its own, so that a file called random.py hides nothing.
+    name = f"{path.stem}_{keyed_seed(str(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _search_last(path.parent)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _constructor_arguments(kind: type[Environment], config: EnvConfig) -> dict[str, Any]:
+    try:
+        signature = inspect.signature(kind, eval_str=True)
+    except NameError:  # An annotation that exists only for type checkers.
+        signature = inspect.signature(kind)
+    every = signature.parameters.values()
+    named = {p.name: p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    options = config.options
+    if "max_turns" in named and config.max_turns is not None:
+        options["max_turns"] = config.max_turns
+    if not any(p.kind is p.VAR_KEYWORD for p in every):
+        for key in sorted(options.keys() - named.keys()):
+            known = [f"env.{name}" for name in (*named, *EnvConfig.model_fields)]
+            raise InputError(f"env.name={config.name}: {unknown('key', f'env.{key}', known)}")
+    for name, parameter in named.items():
+        if name in options:
+            options[name] = _coerce(options[name], parameter)
+        elif parameter.default is parameter.empty:
+            raise InputError(f"env.name={config.name} needs the setting env.{name}.")
+    if runs_user_code(config):
+        _search_last(Path.cwd())
+    return options
+
+
+def _coerce(value: Any, parameter: inspect.Parameter) -> Any:
+    key, annotation = f"env.{parameter.name}", parameter.annotation
+    if annotation is parameter.empty or isinstance(annotation, str):
+        if value is None or not isinstance(parameter.default, int | float | str | Path):
+            return value
+        annotation = Path if isinstance(parameter.default, Path) else type(parameter.default)
+    if isinstance(value, str) and ":" in value and _takes_function(annotation):
+        value = _find_object(value, key)
+    adapter: TypeAdapter[Any] = TypeAdapter(tuple[annotation], config=_LENIENT)  # type: ignore[valid-type]
+    # Where a list is wanted, `a` and `a,b` are how one is typed on a command line.
+    spellings = [value, [part.strip() for part in value.split(",")]] if isinstance(value, str) else [value]
+    problems: list[Mapping[str, Any]] = []
+    for spelling in spellings:
+        try:
+            (coerced,) = adapter.validate_python((spelling,))
+        except ValidationError as error:
+            if not problems or all(p["type"].endswith(("_type", "sequence_str")) for p in problems):
+                problems = list(error.errors())
+        else:
+            return coerced.expanduser() if isinstance(coerced, Path) else coerced
+    raise InputError(f"{key}: " + "; or ".join(dict.fromkeys(problem["msg"] for problem in problems)))
+
+
+def _takes_function(annotation: Any) -> bool:
+    choices = (annotation, *get_args(annotation))
+    return any((get_origin(choice) or choice) is collections.abc.Callable for choice in choices)
