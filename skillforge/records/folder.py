@@ -1,0 +1,188 @@
+"""A run's folder: reading any, and claiming one to write to."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import RootModel
+
+from skillforge.core.config import Model, read_settings, validate
+from skillforge.core.errors import InputError
+from skillforge.core.files import (
+    MAX_FILE_BYTES,
+    check_version,
+    parse_json,
+    read_json,
+    reading,
+    write_json,
+    write_text,
+)
+from skillforge.core.types import Episode
+from skillforge.records.jsonl import read_log
+from skillforge.records.rows import EventRow, MetricsRow, Outcome, Snapshot
+
+VERSION = 1
+FORMAT = "skillforge-run"
+MARKER, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
+METRICS, EVENTS, SNAPSHOTS = "metrics.jsonl", "events.jsonl", "snapshots.jsonl"
+OUTCOMES, TRANSCRIPTS, SFT = "episodes/index.jsonl", "episodes/transcripts.jsonl.gz", "episodes/sft.jsonl"
+
+# What a kill during creation, or a file manager, leaves in a folder that is otherwise empty.
+_LEFTOVERS = {LOCK, f".{MARKER}.partial", ".DS_Store"}
+_StoredEpisode = RootModel[Episode]
+
+
+class Run:
+    """Reads a run, finished or not. It parses JSON and YAML, and runs nothing that they name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def id(self) -> str:
+        return str(_read_marker(self.path).get("id") or "")
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
+    def read_config(self) -> dict[str, Any]:
+        """Empty until the run has written one."""
+        return read_settings(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        if not self.finished:
+            return {}
+        summary = read_json(self.path / SUMMARY)
+        check_version(
+            summary.get("version") if isinstance(summary, dict) else None, VERSION, self.path / SUMMARY
+        )
+        return summary
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [row.model_dump() for row in self._rows(METRICS, MetricsRow)]
+
+    def events(self) -> list[EventRow]:
+        return list(self._rows(EVENTS, EventRow))
+
+    def snapshots(self) -> list[Snapshot]:
+        """The library over time. Of a snapshot taken twice with no change between, one is kept."""
+        taken = list(self._rows(SNAPSHOTS, Snapshot))
+        return [now for before, now in zip([None, *taken], taken, strict=False) if now != before]
+
+    def outcomes(self) -> Iterator[Outcome]:
+        return self._rows(OUTCOMES, Outcome)
+
+    def episode(self, outcome: Outcome) -> Episode:
+        path = self.path / TRANSCRIPTS
+        where = f"{path}, episode {outcome.episode}"
+        with reading(path), path.open("rb") as file:
+            file.seek(outcome.offset)
+            try:
+                packed = file.read(min(outcome.size, MAX_FILE_BYTES))
+                text = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(packed, MAX_FILE_BYTES).decode()
+            except zlib.error as error:
+                raise InputError(f"{where}: damaged ({error}).") from error
+        return validate(_StoredEpisode, parse_json(text, where), where).root
+
+    def episodes(self, stage: str | None = None) -> Iterator[Episode]:
+        return (self.episode(outcome) for outcome in self.outcomes() if stage in (None, outcome.stage))
+
+    def sft_episodes(self) -> Iterator[Episode]:
+        return (row.root for row in self._rows(SFT, _StoredEpisode))
+
+    def _rows(self, name: str, kind: type[Model]) -> Iterator[Model]:
+        return (validate(kind, row, where) for where, row in read_log(self.path / name))
+
+
+class RunFolder(Run):
+    """A run that this process alone may write to."""
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, *, resume: bool) -> Iterator["RunFolder"]:
+        """Lock the folder. With `resume`, a finished run is handed over too: ask `finished`."""
+        folder = cls(Path(path).expanduser())
+        path = folder.path
+        _refuse_foreign(path)
+        with reading(path):
+            path.mkdir(parents=True, exist_ok=True)
+        # The system drops this lock with the process that holds it, however that ends.
+        lock = FileLock(path / LOCK, blocking=False, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{path}: another process is writing to this run. Stop it, or choose another output_dir."
+            ) from None
+        try:
+            if not resume:
+                folder.refuse_if_finished()
+                if (path / CONFIG).exists():
+                    raise InputError(
+                        f"{path}: holds an unfinished run. "
+                        "Pass --resume to continue it, or choose another output_dir."
+                    )
+            if not (path / MARKER).exists():
+                folder._mark(None)
+            yield folder
+        finally:
+            lock.release()
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        self.refuse_if_finished()
+        settings = json.loads(json.dumps(settings, default=str))
+        # Where a run is kept and watched does not change what happens in it.
+        decisive = {key: value for key, value in settings.items() if key not in ("output_dir", "wandb")}
+        self._mark(hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:12])
+        write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.refuse_if_finished()
+        write_json(self.path / SUMMARY, {"version": VERSION} | summary)
+
+    def refuse_if_finished(self) -> None:
+        if self.finished:
+            raise InputError(f"{self.path}: holds a finished run. Choose another output_dir.")
+
+    def _mark(self, run_id: str | None) -> None:
+        write_json(self.path / MARKER, {"format": FORMAT, "version": VERSION, "id": run_id})
+
+
+def open_run(path: Path) -> Run:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise InputError(f"{path}: no such folder.")
+    if not _read_marker(path):
+        raise InputError(f"{path}: not a run folder (it has no {MARKER} written by SkillForge).")
+    return Run(path)
+
+
+def open_runs(paths: Iterable[Path]) -> list[Run]:
+    """A folder that is named twice is opened once."""
+    return list({run.path.resolve(): run for run in map(open_run, paths)}.values())
+
+
+def _read_marker(path: Path) -> dict[str, Any]:
+    """Empty unless the folder is one of ours."""
+    marker = read_json(path / MARKER) if (path / MARKER).is_file() else None
+    if not isinstance(marker, dict) or marker.get("format") != FORMAT:
+        return {}
+    check_version(marker.get("version"), VERSION, path / MARKER)
+    return marker
+
+
+def _refuse_foreign(path: Path) -> None:
+    if not path.exists():
+        return
+    with reading(path):
+        names = {entry.name for entry in path.iterdir()}
+    if names - _LEFTOVERS and not _read_marker(path):
+        raise InputError(f"{path}: is not empty, and is not a SkillForge run. Choose another output_dir.")

@@ -1,0 +1,99 @@
+"""The rows of a run's logs, as readers check them."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from skillforge.core.types import Stage
+from skillforge.skills.skill import State
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class MetricsRow(Row):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | list[int] | None]
+
+    stage: str
+    step: int
+
+
+class SkillRow(Row):
+    id: str
+    name: str
+    principle: str
+    when_to_apply: str = ""
+    scope: tuple[str, ...] = ()
+    state: State
+    generation: int = 0
+    parent: str | None = None
+    uses: int = 0
+    successes: int = 0
+    fitness: float
+    warm: bool
+    effect: float | None = None
+    effect_low: float | None = None
+    effect_high: float | None = None
+
+
+class Snapshot(Row):
+    stage: str
+    step: int
+    skills: list[SkillRow]
+
+
+class Evidence(Row):
+    """The parts of an event's evidence that the tables and the report use."""
+
+    name: str = ""
+    summary: str = ""
+    fitness: float | None = None
+    uses: int = 0
+    successes: int = 0
+    effect: float | None = None
+    effect_low: float | None = None
+    effect_high: float | None = None
+    peak_fitness: float | None = None
+    drop: float | None = None
+    was_stable: bool = False
+    delayed_obsolescence: bool = False
+    failure_category: str | None = None
+    labelled_by: str | None = None
+    parent: str | None = None
+    parent_text: str | None = None
+    child_text: str | None = None
+    request: list[dict[str, Any]] | None = None
+    reply: str | None = None
+    verdict: str | None = None
+    teacher: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class EventRow(Row):
+    kind: str
+    stage: str
+    step: int
+    skill: str
+    reason: str = ""
+    evidence: Evidence = Evidence()
+
+
+class Outcome(Row):
+    """An episode without its text, which lies in the transcripts at `offset`, in `size` bytes."""
+
+    episode: str
+    stage: Stage
+    step: int
+    group: int
+    arm: int
+    task: str
+    task_type: str
+    skills: tuple[str, ...]
+    withheld: tuple[str, ...]
+    success: bool
+    score: float
+    offset: int = Field(ge=0)
+    size: int = Field(gt=0)

@@ -1,0 +1,185 @@
+"""What a person sees while a run goes on: progress, lifecycle events and the closing summary."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from skillforge.core.types import Event
+from skillforge.records.folder import Run
+from skillforge.records.statistics import library_counts
+
+PLAIN_LINE_SECONDS = 10
+_COLOURS = {
+    "promoted": "cyan",
+    "revived": "cyan",
+    "stabilised": "green",
+    "demoted": "yellow",
+    "retired": "red",
+    "mutated": "magenta",
+    "added": "magenta",
+}
+_OUTPUTS = {
+    "report.html": "the report; open it in a browser",
+    "policy": "the trained policy",
+    "library.json": "the skill library",
+    "furnace": "the SkillFurnace tables",
+    "summary.json": "these results",
+    "metrics.jsonl": "metrics by step",
+    "events.jsonl": "every decision, with its evidence",
+    "episodes": "every episode",
+    "checkpoints": "checkpoints",
+    "wandb": "the wandb run",
+}
+_POLICIES = {"base": "base", "sft": "after cold start", "final": "final"}
+_CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass
+class _Stage:
+    title: str
+    total: int
+    resumed_at: int
+    completed: int
+    started: float
+    printed: float = float("-inf")
+
+    def timing(self, now: float) -> str:
+        elapsed = now - self.started
+        if self.completed >= self.total:
+            return f"took {timedelta(seconds=round(elapsed))}"
+        left = elapsed / (self.completed - self.resumed_at) * (self.total - self.completed)
+        return f"{timedelta(seconds=round(left))} left"
+
+
+class Terminal:
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(highlight=False)
+        self._stages: list[tuple[_Stage, TaskID]] = []
+        self._bars = Progress(
+            TextColumn("{task.description}", style="bold", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False, table_column=Column(overflow="ellipsis")),
+            console=self._console,
+            refresh_per_second=2,
+            transient=True,
+        )
+
+    @contextmanager
+    def stage(self, title: str, total: int, completed: int = 0) -> Iterator[None]:
+        """Stages may nest, as an evaluation does inside training. `advance` moves the innermost."""
+        stage = _Stage(_line(title), total, completed, completed, time.monotonic())
+        bar = self._bars.add_task(stage.title, total=total, completed=completed, status="")
+        self._stages.append((stage, bar))
+        if self._console.is_interactive:
+            self._bars.start()
+        else:
+            self.say(f"{stage.title} {completed}/{total}")
+        try:
+            yield
+        finally:
+            self._stages.pop()
+            self._bars.remove_task(bar)
+            if self._console.is_interactive and not self._stages:
+                self._bars.stop()
+
+    def advance(self, note: str = "", count: int = 1) -> None:
+        if not self._stages or count < 1:
+            return
+        stage, bar = self._stages[-1]
+        stage.completed += count
+        now = time.monotonic()
+        status = f"{stage.timing(now)}  {_line(note)}".rstrip()
+        self._bars.update(bar, completed=stage.completed, status=status)
+        due = not self._console.is_interactive and now - stage.printed >= PLAIN_LINE_SECONDS
+        if due or stage.completed == stage.total:
+            stage.printed = now
+            self.say(f"{stage.title} {stage.completed}/{stage.total}  {status}")
+
+    def events(self, events: Iterable[Event]) -> None:
+        events = list(events)
+        if seeded := sum(event.kind == "seeded" for event in events):
+            self.say(f"The library starts with {seeded} seed skill{'s' * (seeded != 1)}.")
+        for event in events:
+            if event.kind != "seeded":
+                self._print(_describe(event))
+
+    def say(self, text: str) -> None:
+        self._print(Text(_CONTROL_CODES.sub(" ", text)))
+
+    def summary(self, summary: Mapping[str, Any], path: Path) -> None:
+        self.say("")
+        self._console.print(_results(summary))
+        run = Run(path)
+        if snapshots := run.snapshots():
+            counts = library_counts(snapshots[-1].skills, run.events())
+            self.say(
+                "\nLibrary: {stable} stable, {active} active, {trial} on trial, {retired} retired. "
+                "The teacher wrote {written} of the {created}.".format(
+                    **counts, written=counts["mutated"] + counts["added"]
+                )
+            )
+        if summary.get("seconds") is not None:
+            memory = summary.get("peak_memory_gb")
+            peak = f", with at most {memory:.1f} GB of memory" if memory else ""
+            self.say(f"Took {timedelta(seconds=round(summary['seconds']))}{peak}.")
+        self.say(f"\nEverything is in {path}")
+        for name, meaning in _OUTPUTS.items():
+            if (path / name).exists():
+                self.say(f"  {name + '/' * (path / name).is_dir():<15}{meaning}")
+
+    def _print(self, text: Text) -> None:
+        self._console.print(text, soft_wrap=True)
+
+
+def _line(text: object) -> str:
+    return " ".join(_CONTROL_CODES.sub(" ", str(text)).split())
+
+
+def _describe(event: Event) -> Text:
+    evidence = event.evidence
+    when = f"step {event.step}" if event.stage == "rl" else "before RL"
+    kind = "no child" if event.kind == "mutation_failed" else event.kind
+    text = Text.assemble(
+        (f"  {when:<10}", "dim"),
+        (f"{kind:<11}", _COLOURS.get(event.kind, "dim")),
+        (_line(evidence.get("name") or event.skill), "bold"),
+        (f" [{_line(event.skill)}]", "dim"),
+    )
+    if why := evidence.get("summary") or event.reason.replace("_", " "):
+        text.append(f": {_line(why)}")
+    if event.kind in ("mutated", "added"):
+        for label in ("parent", "child"):
+            if wording := evidence.get(f"{label}_text"):
+                text.append(f"\n{'':<12}{label:<11}", "dim").append(_line(wording))
+    return text
+
+
+def _results(summary: Mapping[str, Any]) -> Table:
+    table = Table("Held-out", "success", "95% interval", "score", "tasks", box=None, pad_edge=False)
+    for policy, label in _POLICIES.items():
+        success = summary.get("success", {}).get(policy)
+        if success is None:
+            continue
+        score = summary.get("score", {}).get(policy)
+        details = summary.get("evaluations", {}).get(policy) or {}
+        interval, tasks = details.get("success_interval"), details.get("tasks", "")
+        table.add_row(
+            label,
+            f"{success:.3f}",
+            "{:.3f} to {:.3f}".format(*interval) if interval else "",
+            "" if score is None else f"{score:.3f}",
+            str(len(tasks) if isinstance(tasks, list) else tasks),
+            style="bold" if policy == "final" else None,
+        )
+    return table

@@ -1,0 +1,168 @@
+"""Sending rows to Weights & Biases, which may never prompt, hold up an exit or stop a run."""
+
+import logging
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from skillforge.core.config import Section
+from skillforge.core.files import read_text, write_text
+
+logger = logging.getLogger(__name__)
+
+START_SECONDS = 30
+UPLOAD_SECONDS = 120
+INTERRUPTED_UPLOAD_SECONDS = 2
+
+
+class WandbConfig(Section):
+    project: str | None = None
+    """Else WANDB_PROJECT, else `skillforge`."""
+    entity: str | None = None
+    name: str | None = None
+    """Else WANDB_NAME, else the name of the run's folder."""
+    group: str | None = None
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows WANDB_MODE, and is otherwise online if there is a login."""
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Mapping[str, Any]]
+    columns: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    counts: Sequence[int]
+    edges: Sequence[float]
+
+
+class WandbSink:
+    """One wandb run, kept under `directory`/wandb. Opening the same directory again continues it."""
+
+    def __init__(self, config: WandbConfig, directory: Path, settings: Mapping[str, Any]) -> None:
+        self._run: Any = None
+        self._defined: set[str] = set()
+        self._warned = False
+        mode = os.environ.get("WANDB_MODE", "auto") if config.mode == "auto" else config.mode
+        if mode != "disabled":
+            with self._harmless():
+                self._run = _start(config, mode, directory, settings)
+
+    def log(self, step: int, values: Mapping[str, Any], axis: str = "step") -> None:
+        """Plot against `axis`: wandb's own step cannot go back, and would drop rows after a resume."""
+        if self._run is None:
+            return
+        with self._harmless():
+            for key in sorted(values.keys() - self._defined):
+                self._run.define_metric(key, step_metric=axis)
+                self._defined.add(key)
+            self._run.log({axis: step} | {key: _media(value) for key, value in values.items()})
+
+    def close(self) -> None:
+        """While an exception is on its way out, uploads get a moment only. The rest stays on disk."""
+        run, self._run = self._run, None
+        if run is None:
+            return
+        if sys.exception() is None:
+            self._finish(run, exit_code=0)
+            return
+        finishing = threading.Thread(target=self._finish, args=(run, 1), daemon=True)
+        finishing.start()
+        finishing.join(INTERRUPTED_UPLOAD_SECONDS)
+        if finishing.is_alive():
+            self._warned = True
+            logger.warning(
+                "wandb had not finished uploading. `wandb sync %s` sends the rest.", run.settings.sync_dir
+            )
+            _stop_service()
+
+    def _finish(self, run: Any, exit_code: int) -> None:
+        with self._harmless():
+            run.finish(exit_code=exit_code)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                logger.warning("wandb failed (%s). The run goes on, and its JSONL logs are whole.", error)
+            self._warned = True
+
+
+def _start(config: WandbConfig, mode: str, directory: Path, settings: Mapping[str, Any]) -> Any:
+    # Both are read before any run's settings are. The first keeps an offline run off the network.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    import wandb
+
+    id_file = directory / "wandb" / "run-id"
+    if not id_file.exists():
+        write_text(id_file, secrets.token_hex(6))
+
+    def start(online: bool) -> Any:
+        return wandb.init(
+            id=read_text(id_file).strip(),
+            resume="allow",
+            reinit="create_new",
+            mode="online" if online else "offline",
+            dir=directory,
+            project=config.project or os.environ.get("WANDB_PROJECT", "skillforge"),
+            entity=config.entity,
+            name=config.name or os.environ.get("WANDB_NAME", directory.resolve().name),
+            group=config.group,
+            config=dict(settings),
+            settings=wandb.Settings(
+                console="off",
+                init_timeout=START_SECONDS,
+                finish_timeout=UPLOAD_SECONDS,
+                # The system monitor asks cloud hosts for their metadata.
+                **({} if online else {"x_disable_stats": True, "x_disable_machine_info": True}),
+                x_save_requirements=False,
+                x_transaction_log_flush_interval=1,
+            ),
+        )
+
+    if mode in ("auto", "online"):
+        try:
+            if wandb.login(prompt=False, verify=False):
+                run = start(online=True)
+                logger.info("wandb: %s", run.url)
+                return run
+            if mode == "online":
+                logger.warning("wandb has no login, so it logs offline. `wandb login` adds one.")
+        except Exception as error:
+            logger.warning("wandb could not connect (%s), so it logs offline.", error)
+    return start(online=False)
+
+
+def _stop_service() -> None:
+    """wandb has no call that gives up an upload, and its exit hook would wait for this one."""
+    import psutil
+    import wandb
+
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.name() == "wandb-core":
+                child.kill()
+    with suppress(Exception, SystemExit):
+        wandb.teardown()
+
+
+def _media(value: Any) -> Any:
+    import wandb
+
+    if isinstance(value, Table):
+        data = [[row.get(column) for column in value.columns] for row in value.rows]
+        return wandb.Table(columns=list(value.columns), data=data)
+    if isinstance(value, Histogram):
+        return wandb.Histogram(np_histogram=(list(value.counts), list(value.edges)))
+    return value
