@@ -1,0 +1,63 @@
+"""The settings of one chat model."""
+
+import os
+import re
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from skillforge.core.config import Section
+from skillforge.core.errors import InputError
+
+DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+
+
+class ChatConfig(Section):
+    model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
+    base_url: str | None = None
+    """An OpenAI-compatible server. Without one, `model` is loaded with transformers."""
+    api_key_env: str = DEFAULT_KEY_VARIABLE
+    """The name of the environment variable that holds the key."""
+    temperature: float | None = Field(None, ge=0)
+    """Sent only if set, since some models refuse every value but their own."""
+    max_tokens: int = Field(4096, ge=1)
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    timeout: float = Field(120, gt=0)
+    retries: int = Field(3, ge=0)
+    concurrency: int = Field(8, ge=1)
+    """Requests in flight to a server, or the batch size of a local model."""
+    extra_body: dict[str, Any] = {}
+    """Further fields of each request, such as `reasoning_effort`."""
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_address(cls, url: str | None) -> str | None:
+        if url is None or not url.strip():
+            return None
+        parts = urlsplit(url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must be an address such as http://localhost:8000/v1")
+        if parts.username or parts.password or parts.query:
+            raise ValueError(
+                "may hold no credentials or query; put the key in the variable api_key_env names"
+            )
+        return url.strip().rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _a_name_and_not_a_key(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):
+            raise ValueError("must be the name of an environment variable, such as TEACHER_KEY, not the key")
+        return name
+
+    def api_key(self) -> str:
+        """Empty if the default variable is unset, as for a local server that wants no key."""
+        key = os.environ.get(self.api_key_env, "").strip()
+        if not key and self.api_key_env != DEFAULT_KEY_VARIABLE:
+            raise InputError(f"The environment variable {self.api_key_env} (api_key_env) is not set.")
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(
+                f"The key in {self.api_key_env} holds characters that no key has. Copy it again."
+            )
+        return key

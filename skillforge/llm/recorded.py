@@ -1,0 +1,69 @@
+"""A chat model whose replies are kept on disk, so that a resumed run pays for none twice."""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from skillforge.core.files import check_version
+from skillforge.core.protocols import ChatModel, ChatReply, ChatRequest
+from skillforge.core.types import ToolCall
+
+VERSION = 1
+
+
+class RecordedChat:
+    """A request that got no reply is not recorded, and is asked again."""
+
+    def __init__(self, model: ChatModel, path: Path) -> None:
+        self.name = model.name
+        self._model = model
+        self._path = path
+        self._lock = threading.Lock()
+        self._replies = _read(path)
+
+    def check(self) -> None:
+        if check := getattr(self._model, "check", None):
+            check()
+
+    def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | Exception]:
+        keys = [self._key(request) for request in requests]
+        new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self._replies}
+        answers = dict(zip(new, self._model.chat(list(new.values())), strict=True)) if new else {}
+        self._append({key: answer for key, answer in answers.items() if isinstance(answer, ChatReply)})
+        return [answers[key] if key in answers else self._replies[key] for key in keys]
+
+    def _key(self, request: ChatRequest) -> str:
+        asked = [self.name, request.messages, request.seed, request.schema, request.tools, request.max_tokens]
+        return hashlib.sha256(json.dumps(asked, sort_keys=True, default=dict).encode()).hexdigest()
+
+    def _append(self, replies: dict[str, ChatReply]) -> None:
+        if not replies:
+            return
+        rows = ({"version": VERSION, "key": key, "reply": asdict(reply)} for key, reply in replies.items())
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock, self._path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # A writer was killed in the middle of this line.
+                    file.write(b"\n")
+            file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+            file.flush()
+            os.fsync(file.fileno())
+            self._replies |= replies
+
+
+def _read(path: Path) -> dict[str, ChatReply]:
+    replies = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            row = json.loads(line)
+            check_version(row["version"], VERSION, path)
+            calls = tuple(ToolCall(**call) for call in row["reply"]["tool_calls"])
+            replies[row["key"]] = ChatReply(**row["reply"] | {"tool_calls": calls})
+        except (ValueError, LookupError, TypeError):
+            continue  # A torn line costs one request.
+    return replies

@@ -1,0 +1,50 @@
+"""Text embeddings from a sentence-transformers model in this process."""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skillforge.core.errors import InputError
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class LocalEmbedder:
+    """Loads at its first use."""
+
+    def __init__(self, name: str = DEFAULT_EMBEDDER) -> None:
+        self.name = name
+        self._lock = threading.Lock()  # A fast tokenizer cannot serve two threads.
+
+    @cached_property
+    def _model(self) -> Any:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return SentenceTransformer(self.name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot load the embedder {self.name}: {str(error).splitlines()[0]}") from error
+
+    def embed(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
+        with self._lock:
+            model = self._model
+            encode = model.encode_query if query else model.encode_document
+            vectors = encode(
+                list(texts) or [""],
+                prompt=self._prefix(query),
+                normalize_embeddings=True,
+                show_progress_bar=False,
+            )
+        return np.asarray(vectors, dtype=np.float32)[: len(texts)]
+
+    def _prefix(self, query: bool) -> str | None:
+        """E5 was trained with prefixes that its files do not declare. None leaves them to the model."""
+        if re.search(r"(^|[/_-])e5-(small|base|large)(?!.*instruct)", self.name.lower()):
+            return "query: " if query else "passage: "
+        return None

@@ -1,0 +1,110 @@
+"""Reading a library from whatever holds it."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from skillforge.core.errors import InputError
+from skillforge.core.files import MAX_YAML_BYTES, read_json, read_jsonl, read_text, reading
+from skillforge.skills.bank import is_bank, numbered, read_bank
+from skillforge.skills.entries import collect, field_of, parse_yaml_as_text, plain_key, skill_from_entry
+from skillforge.skills.library import Library
+from skillforge.skills.library_file import FORMAT, library_from_dict
+from skillforge.skills.skill import Skill
+from skillforge.skills.skill_md import read_folders, read_skill_md
+
+RUN_LIBRARY = "library.json"
+SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".csv", ".tsv", ".md")
+MAX_TITLE_ROWS = 20
+
+
+def load_library(path: Path | str) -> Library:
+    """Read a run folder, a folder of SKILL.md folders, or a file of any of the `SUFFIXES`."""
+    path = Path(path).expanduser()
+    with reading(path):
+        path.stat()
+        return _from_folder(path) if path.is_dir() else _from_file(path)
+
+
+def _from_folder(folder: Path) -> Library:
+    if (folder / RUN_LIBRARY).is_file():
+        return _from_file(folder / RUN_LIBRARY)
+    library = read_folders(folder)
+    if not library:
+        raise InputError(f"{folder}: holds neither a {RUN_LIBRARY} nor any SKILL.md.")
+    return library
+
+
+def _from_file(path: Path) -> Library:
+    match path.suffix.lower():
+        case ".json":
+            return library_from_data(read_json(path), str(path))
+        case ".yaml" | ".yml":
+            return library_from_data(
+                parse_yaml_as_text(read_text(path, MAX_YAML_BYTES), str(path)), str(path)
+            )
+        case ".jsonl":
+            return _filled(((where, skill_from_entry(row, where)) for where, row in read_jsonl(path)), path)
+        case ".csv" | ".tsv":
+            return _filled(_table_skills(read_text(path), str(path)), path)
+        case ".md":
+            return collect([(str(path), read_skill_md(path))], path)
+    raise InputError(f"{path}: skills are read from a folder, or a file ending in {', '.join(SUFFIXES)}.")
+
+
+def library_from_data(data: Any, where: str) -> Library:
+    """A library from parsed JSON or YAML: ours, a bank, or a list of skills."""
+    if isinstance(data, dict):
+        if data.get("format") == FORMAT:
+            version = data.get("version")
+            from_yaml = isinstance(version, str) and version.isdecimal()
+            return library_from_dict(data | {"version": int(data["version"])} if from_yaml else data, where)
+        if is_bank(data):
+            return _filled(read_bank(data, where), where)
+        sections = {plain_key(key): value for key, value in data.items()}
+        if "skills" not in sections:
+            raise InputError(f"{where}: expected a list of skills, `skills:`, or a bank's `general_skills`.")
+        data = sections["skills"]
+    return _filled(((place, skill_from_entry(entry, place)) for place, entry in numbered(data, where)), where)
+
+
+def _filled(placed: Iterator[tuple[str, Skill]], source: object) -> Library:
+    library = collect(placed, source)
+    if not library:
+        raise InputError(f"{source}: holds no skills.")
+    return library
+
+
+def _table_skills(text: str, where: str) -> Iterator[tuple[str, Skill]]:
+    rows, header = _after_header(text, where)
+    named = [plain_key(column) for column in header if column.strip()]
+    if repeated := [column for column in named if named.count(column) > 1]:
+        raise InputError(f"{where}: has two columns named {repeated[0]!r}.")
+    try:
+        for row in rows:
+            place = f"{where}, line {rows.line_num}"
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise InputError(f"{place}: more cells than columns. Quote a cell that holds the separator.")
+            if any(cell.strip() for cell in row) and row != header:
+                cells = {
+                    column.strip(): cell for column, cell in zip(header, row, strict=False) if column.strip()
+                }
+                yield place, skill_from_entry(cells, place)
+    except csv.Error as error:
+        raise InputError(f"{where}, line {rows.line_num}: not valid CSV: {error}.") from error
+
+
+def _after_header(text: str, where: str) -> tuple[Any, list[str]]:
+    """A reader placed after the header row, with the separator under which that row names our columns."""
+    for separator in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for row in islice(rows, MAX_TITLE_ROWS):
+                if {"name", "principle"} <= set(map(field_of, row)):
+                    return rows, row
+        except csv.Error:
+            continue
+    raise InputError(f"{where}: needs a header row with the columns `name` and `principle`.")
