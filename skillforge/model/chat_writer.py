@@ -76,6 +76,7 @@ class Writer:
         self._rng = rng
         self._written: list[int] = []
         self._unread = list(prompt)
+        self._logits = torch.empty(0)
         self._typed = ""
         """Scaffolding is encoded as late as it can be, so that it falls into the tokens the model knows."""
 
@@ -103,10 +104,10 @@ class Writer:
             self._typed = ""
         if len(self._written) >= self._limit:
             raise _OutOfTokens
-        unread, self._unread = self._unread, []
-        logits = yield unread
-        if allowed is not None:
-            logits = logits.masked_fill(~allowed, -torch.inf)
+        if self._unread:
+            unread, self._unread = self._unread, []
+            self._logits = yield unread
+        logits = self._logits if allowed is None else self._logits.masked_fill(~allowed, -torch.inf)
         if self._temperature == 0:
             return int(logits.argmax())
         best, tokens = logits.topk(min(TOP_K, len(logits)))
