@@ -25,7 +25,7 @@ from skillforge.core.files import (
 )
 from skillforge.core.types import Episode
 from skillforge.records.jsonl import read_log
-from skillforge.records.rows import EventRow, MetricsRow, Outcome, Snapshot
+from skillforge.records.rows import EventRow, MetricsRow, Outcome, Setup, Snapshot
 
 VERSION = 1
 FORMAT = "skillforge-run"
@@ -55,6 +55,9 @@ class Run:
     def read_config(self) -> dict[str, Any]:
         """Empty until the run has written one."""
         return read_settings(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+
+    def setup(self) -> Setup:
+        return validate(Setup, self.read_config(), str(self.path / CONFIG))
 
     def read_summary(self) -> dict[str, Any]:
         """Empty until the run has finished."""

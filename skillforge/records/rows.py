@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, ConfigDict, Field
 
 from skillforge.core.types import Stage
 from skillforge.skills.skill import State
@@ -10,6 +10,30 @@ from skillforge.skills.skill import State
 
 class Row(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Setup(Row):
+    """The few settings of a run's config that its tables and figures name."""
+
+    seed: int = 0
+    environment: str = Field("", validation_alias=AliasPath("env", "name"))
+    model: str | None = Field(None, validation_alias=AliasPath("model", "name"))
+    teacher: str | None = Field(None, validation_alias=AliasPath("teacher", "model"))
+    credit: str | None = Field(None, validation_alias=AliasPath("forge", "credit"))
+    steps: int | None = Field(None, validation_alias=AliasPath("grpo", "steps"))
+    retire_below: float = Field(0.4, validation_alias=AliasPath("forge", "retire_below"))
+    stable_above: float = Field(0.7, validation_alias=AliasPath("forge", "stable_above"))
+
+
+class Evaluation(Row):
+    success_interval: tuple[float, float] | None = None
+
+
+class Summary(Row):
+    success: dict[str, float | None] = {}
+    score: dict[str, float | None] = {}
+    evaluations: dict[str, Evaluation | None] = {}
+    seconds: float | None = None
 
 
 class MetricsRow(Row):
