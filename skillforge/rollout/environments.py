@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from skillforge.core.config import Section, unknown
+from skillforge.core.config import Section, apply_overrides, read_settings, unknown, validate
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError, SkillForgeError
 from skillforge.core.seeding import keyed_seed
@@ -47,6 +47,24 @@ class EnvConfig(Section):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+class _EnvOnly(Section):
+    env: EnvConfig
+
+
+def load_env_config(name_or_file: str, overrides: Sequence[str] = ()) -> EnvConfig:
+    """The `env` section of a config file, or of a bare name, for the commands that need no other."""
+    if Path(name_or_file).suffix.lower() in (".yaml", ".yml", ".json"):
+        where, section = name_or_file, read_settings(Path(name_or_file)).get("env") or {}
+    else:
+        where, section = "settings", {"name": name_or_file}
+    for override in overrides:
+        if "=" in override and not override.strip().startswith("env."):
+            raise InputError(
+                f"{override.partition('=')[0]}: settings here begin with env., as env.data_dir does."
+            )
+    return validate(_EnvOnly, apply_overrides({"env": section}, overrides), where).env
 
 
 def runs_user_code(config: EnvConfig) -> bool:

@@ -1,0 +1,190 @@
+"""`skillforge play`: play an environment by hand, or replay a script of actions."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from skillforge.core.config import Section, unknown, validate
+from skillforge.core.environment import Environment
+from skillforge.core.errors import EnvironmentFault, InputError
+from skillforge.core.files import parse_json, read_jsonl
+from skillforge.core.types import Step, Task, ToolCall
+from skillforge.rollout.environments import EnvConfig, calling, load_env_config, make_environment
+from skillforge.rollout.pool import EnvPool, Outcomes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV", help="an environment's name, my_env.py:MyEnv, or a config file")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as env.data_dir=games")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--task", metavar="ID", help="the task to play by hand (default: the first)")
+    what.add_argument(
+        "--script", type=Path, metavar="FILE", help='JSON lines of {"task": id, "actions": [...]}'
+    )
+
+
+class _Call(Section):
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+class _ScriptRow(BaseModel, coerce_numbers_to_str=True):
+    task: str
+    actions: list[str | _Call]
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_env_config(args.env, args.settings)
+    if args.script:
+        _replay(config, args.script)
+    else:
+        _play_by_hand(config, args.task)
+
+
+@contextmanager
+def _open(config: EnvConfig) -> Iterator["_Tasks"]:
+    with calling(f"env.name={config.name}"), closing(make_environment(config)) as environment:
+        yield _Tasks(environment)
+
+
+class _Tasks:
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self._unread = list(environment.splits)
+        self._by_id: dict[str, Task] = {}
+
+    def first(self) -> Task:
+        for split in self.environment.splits:
+            for task in self.environment.tasks(split):
+                return task
+        raise InputError("the environment has no tasks.")
+
+    def find(self, task_id: str, where: str) -> Task:
+        if hasattr(self.environment, "task"):
+            try:
+                task = self.environment.task(task_id)
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from error
+            except LookupError:
+                task = None
+        else:
+            while task_id not in self._by_id and self._unread:
+                self._by_id = {t.id: t for t in self.environment.tasks(self._unread.pop(0))} | self._by_id
+            task = self._by_id.get(task_id)
+        if task is None:
+            raise InputError(f"{where}: {unknown('task', task_id, list(self._by_id)[:1000])}")
+        return task
+
+
+def _replay(config: EnvConfig, script: Path) -> None:
+    rows = [(where, validate(_ScriptRow, row, where)) for where, row in read_jsonl(script)]
+    if not rows:
+        raise InputError(f'{script}: is empty. Each line is {{"task": id, "actions": [...]}}.')
+    with _open(config) as tasks:
+        episodes = [
+            (
+                where,
+                row.task,
+                tasks.find(row.task, where),
+                [_action(a, tasks.environment, where) for a in row.actions],
+            )
+            for where, row in rows
+        ]
+    with EnvPool(config) as pool:
+        for where, task_id, task, actions in episodes:
+            steps = [_only(pool.reset({0: task}), where)]
+            for action in actions:
+                if steps[-1].done:
+                    print(
+                        f"{where}: the episode ended, so its last actions were not played.", file=sys.stderr
+                    )
+                    break
+                steps.append(_only(pool.step({0: action}), where))
+            print(json.dumps({"task": task_id, "steps": [_public(step) for step in steps]}), flush=True)
+
+
+def _action(written: str | _Call, environment: Environment, where: str) -> str | ToolCall:
+    if isinstance(written, str):
+        return written
+    import jsonschema
+
+    tools = {tool["name"]: tool for tool in environment.tools}
+    if written.name not in tools:
+        raise InputError(f"{where}: {unknown('tool', written.name, tools)}")
+    try:
+        jsonschema.validate(written.arguments, tools[written.name].get("parameters", {}))
+    except (jsonschema.ValidationError, jsonschema.SchemaError) as error:
+        raise InputError(f"{where}: {written.name}: {error.message}") from error
+    return ToolCall(written.name, written.arguments)
+
+
+def _only(outcomes: Outcomes, where: str) -> Step:
+    if isinstance(outcomes[0], EnvironmentFault):
+        raise EnvironmentFault(f"{where}: {outcomes[0]}")
+    return outcomes[0]
+
+
+def _public(step: Step) -> dict[str, Any]:
+    return {key: getattr(step, key) for key in ("observation", "actions", "reward", "done", "success")}
+
+
+def _play_by_hand(config: EnvConfig, task_id: str | None) -> None:
+    with _open(config) as tasks:
+        environment = tasks.environment
+        task = tasks.first() if task_id is None else tasks.find(task_id, "--task")
+    _show(f"{environment.instructions}\n\nTask {task.id}: {task.text}".strip())
+    for tool in environment.tools:
+        _show(f"Tool: {tool['name']} {json.dumps(tool.get('parameters', {}).get('properties', {}))}")
+    if environment.tools:
+        _show('Call one by typing its name and a JSON object: name {"argument": "value"}')
+    with EnvPool(config) as pool:
+        step = _only(pool.reset({0: task}), task.id)
+        score = turns = 0.0
+        while not step.done and turns < environment.max_turns:
+            _show_step(step)
+            try:
+                action = _ask(environment)
+            except EOFError:
+                break
+            step = _only(pool.step({0: action}), task.id)
+            score, turns = score + step.reward, turns + 1
+        else:
+            _show_step(replace(step, actions=(), open_actions=()))
+    _show(f"\n{'Success' if step.success else 'No success'}. Turns: {turns:g}. Score: {score:g}.")
+
+
+def _ask(environment: Environment) -> str | ToolCall:
+    while True:
+        line = input("> ").strip()
+        name, _, arguments = line.partition(" ")
+        if name in {tool["name"] for tool in environment.tools}:
+            try:
+                call = validate(_Call, {"name": name, "arguments": parse_json(arguments or "{}", name)}, name)
+                return _action(call, environment, "not called")
+            except InputError as error:
+                _show(str(error))
+        elif line:
+            return line
+
+
+def _show_step(step: Step) -> None:
+    _show(f"\n{step.observation}")
+    if choices := [*step.actions, *(f"{beginning}..." for beginning in step.open_actions)]:
+        _show("Actions: " + " | ".join(choices))
+
+
+def _show(text: str) -> None:
+    print(printable(text))
+
+
+def printable(text: str) -> str:
+    """An environment's text must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
