@@ -1,0 +1,125 @@
+"""The Search QA environment, which joins questions, a retriever and exact match."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from skillforge_envs.search.answers import exact_match, first_mentioned
+from skillforge_envs.search.corpus import Corpus, open_corpus
+from skillforge_envs.search.server import RetrievalServer, connect
+from skillforge_envs.search.splits import UNDIVIDED, Source, find_file, find_sources, load_splits
+
+from skillforge.core.environment import Environment
+from skillforge.core.errors import InputError
+from skillforge.core.types import Step, Task
+
+_OPEN_ACTIONS = ("<search>", "<answer>")
+_ACTION = re.compile(r"<(search|answer)>(.*?)(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
+
+
+class SearchQA(Environment):
+    instructions = (
+        "Answer the question. Write <search>query</search> to look something up, as often as you need. "
+        "When you know the answer, write <answer>the answer</answer>, in as few words as possible."
+    )
+    max_turns = 4
+    full_history = True
+    action_tags = ("search", "answer")
+
+    def __init__(
+        self,
+        data_dir: Path | None = None,
+        questions: Path | None = None,
+        datasets: tuple[str, ...] = (),
+        train_datasets: tuple[str, ...] = (),
+        corpus: Path | None = None,
+        retriever_url: str | None = None,
+        retriever_timeout: PositiveFloat = 20.0,
+        retriever_retries: NonNegativeInt = 3,
+        passages: PositiveInt = 3,
+        passage_words: PositiveInt | None = None,
+    ) -> None:
+        data_dir, questions, corpus = (
+            Path(path).expanduser() if path else None for path in (data_dir, questions, corpus)
+        )
+        if corpus and retriever_url:
+            raise InputError("env.corpus and env.retriever_url each choose a retriever. Set one of them.")
+        sources = [Source(UNDIVIDED, questions)] if questions else find_sources(data_dir)
+        self._tasks = load_splits(sources, datasets, train_datasets)
+        self.splits = tuple(self._tasks)
+        self._retriever: Corpus | RetrievalServer = (
+            connect(retriever_url, retriever_timeout, retriever_retries)
+            if retriever_url
+            else open_corpus(corpus or _find_corpus(data_dir or sources[0].path.parent))
+        )
+        self._passages, self._passage_words = passages, passage_words
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        if split not in self._tasks:
+            raise InputError(
+                f"Search QA has no {split} questions. Its splits: {', '.join(self.splits) or 'none'}."
+            )
+        return self._tasks[split]
+
+    def task(self, task_id: str) -> Task:
+        if str(task_id) not in self._by_id:
+            raise InputError(
+                f"unknown task {task_id!r}: Search QA's ids look like {next(iter(self._by_id), '')!r}."
+            )
+        return self._by_id[str(task_id)]
+
+    @cached_property
+    def _by_id(self) -> dict[str, Task]:
+        return {task.id: task for tasks in self._tasks.values() for task in tasks}
+
+    def reset(self, task: Task) -> Step:
+        self._golds = task.answers
+        return Step(f"Question: {task.text}", open_actions=_OPEN_ACTIONS)
+
+    def step(self, action: str) -> Step:
+        found = _ACTION.search(action)
+        tag, text = (found[1].lower(), found[2].strip()) if found else ("", "")
+        if tag == "answer":
+            correct = exact_match(text, self._golds)
+            return Step(
+                "Correct." if correct else "Wrong.", reward=float(correct), done=True, success=correct
+            )
+        if not text:
+            return Step(
+                "Write <search>query</search> or <answer>answer</answer>.", open_actions=_OPEN_ACTIONS
+            )
+        documents = [f"Doc {number}: {passage}" for number, passage in enumerate(self._search(text), start=1)]
+        information = "\n".join(documents) or "No results."
+        return Step(f"<information>{information}</information>", open_actions=_OPEN_ACTIONS)
+
+    def solution(self, task: Task) -> Sequence[str] | None:
+        answer = first_mentioned(task.answers, self._search(task.text))
+        return [f"<search>{task.text}</search>", f"<answer>{answer}</answer>"] if answer else None
+
+    def baseline(self, task: Task, step: Step) -> str:
+        """Search for the question, and answer with the title of the first passage."""
+        if not step.observation.startswith("<information>"):
+            return f"<search>{task.text}</search>"
+        title = re.match(r'<information>Doc 1: "?(.*?)"?\n', step.observation)
+        return f"<answer>{title[1] if title else ''}</answer>"
+
+    def _search(self, query: str) -> list[str]:
+        return [_shorten(text, self._passage_words) for text in self._retriever.search(query, self._passages)]
+
+
+def _shorten(passage: str, words: int | None) -> str:
+    if words is None:
+        return passage
+    *title, text = passage.split("\n", 1)
+    return "\n".join([*title, " ".join(text.split()[:words])])
+
+
+def _find_corpus(folder: Path) -> Path:
+    if corpus := find_file(folder, "corpus"):
+        return corpus
+    raise InputError(
+        f"{folder}: holds no corpus.jsonl to search. Set env.corpus to a file of passages, or "
+        "env.retriever_url to a /retrieve server. https://github.com/PeterGriffinJin/Search-R1 offers both."
+    )
