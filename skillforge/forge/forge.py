@@ -1,0 +1,223 @@
+"""The one object that a training loop needs: it hands out skills, counts episodes and runs cycles."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from skillforge.core.config import unknown, validate
+from skillforge.core.errors import InputError, RunStopped
+from skillforge.core.files import check_version, read_json, write_json
+from skillforge.core.protocols import ChatModel, Embedder
+from skillforge.core.types import Episode, Event, Stage, Task
+from skillforge.forge.config import ForgeConfig
+from skillforge.forge.cycle import Cycle, measures
+from skillforge.forge.fitness import is_warm
+from skillforge.forge.ledger import Ledger, keep_latest
+from skillforge.forge.ranking import Assignment, Ranking
+from skillforge.forge.transcripts import transcribe
+from skillforge.skills.library import Library
+from skillforge.skills.library_file import library_from_dict, library_to_dict, save_library, skill_to_dict
+from skillforge.skills.retrieval import TextRetriever, TypeRetriever
+from skillforge.skills.skill import Skill, State
+
+log = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+STATE_FILE = "forge.json"
+MAX_SILENT_CYCLES = 3
+
+Retrieval = Literal["type", "text"]
+_DEFAULTS = ForgeConfig()
+
+
+class _State(BaseModel):
+    version: int
+    config: ForgeConfig
+    top_k: int
+    retrieval: Retrieval
+    seed: int
+    library: dict[str, Any]
+    ledger: Ledger
+
+
+class Forge:
+    """Works on its own copy of the library, which `library` shows and only the forge should change."""
+
+    def __init__(
+        self,
+        library: Library,
+        config: ForgeConfig = _DEFAULTS,
+        *,
+        top_k: int = 6,
+        teacher: ChatModel | None = None,
+        embedder: Embedder | None = None,
+        retrieval: Retrieval = "type",
+        seed: int = 0,
+    ) -> None:
+        if top_k < 0:
+            raise InputError(f"top_k is {top_k}, and must be 0 or more.")
+        if retrieval not in ("type", "text"):
+            raise InputError(unknown("retrieval", retrieval, ("type", "text")))
+        self.config, self.top_k, self.teacher, self.seed = config, top_k, teacher, seed
+        self._embedder, self._retrieval = embedder, retrieval
+        self._adopt(Library(library), Ledger(founders=len(library)))
+
+    def _adopt(self, library: Library, ledger: Ledger) -> None:
+        self.library, self._ledger = library, ledger
+        retriever = TextRetriever(self._embedder) if self._retrieval == "text" else TypeRetriever()
+        self._ranking = Ranking(library, ledger, self.config, retriever, self.top_k)
+
+    def assign(
+        self, task: Task, episodes: int, *, stage: Stage = "rl", step: int = 0, group: int = 0
+    ) -> list[Assignment]:
+        """The skills for each episode of a group. It changes nothing, and equal keys give equal draws."""
+        if stage == "eval" or not self.top_k:
+            return [Assignment(self.select(task))] * episodes
+        return self._ranking.assign(task, episodes, self.seed, stage, step, group)
+
+    def select(self, task: Task) -> tuple[Skill, ...]:
+        """The best K skills for a task, for evaluation and deployment."""
+        return self._ranking.best(task)
+
+    def record(self, episodes: Iterable[Episode]) -> None:
+        """Count whole groups of training episodes. If one is refused, none is counted."""
+        uses: Counter[str] = Counter()
+        successes: Counter[str] = Counter()
+        for arms in self._groups(episodes):
+            for arm in arms:
+                won = sum(episode.success for episode in arm)
+                shown = dict.fromkeys(arm[0].skills)
+                for skill_id in shown:
+                    uses[skill_id] += len(arm)
+                    successes[skill_id] += won
+                self._ledger.baselines.add(arm[0].task.type, shown, won / len(arm))
+                if self.teacher and self.config.failures_shown and won < len(arm):
+                    self._keep_failure(next(episode for episode in arm if not episode.success))
+            if self.config.lift and len(arms) == 2:
+                for ours, theirs in (arms, arms[::-1]):
+                    parents = {skill_id: self.library[skill_id].parent for skill_id in ours[0].skills}
+                    self._ledger.add_contrast(ours, theirs, parents)
+        for skill_id, count in uses.items():
+            skill = self.library[skill_id]
+            self.library.update(
+                replace(skill, uses=skill.uses + count, successes=skill.successes + successes[skill_id])
+            )
+        self._ranking.refresh(uses)
+
+    def _groups(self, episodes: Iterable[Episode]) -> list[list[list[Episode]]]:
+        """Each group's arms, in an order that does not depend on which process finished first."""
+        groups: dict[tuple[str, int, int, str], dict[tuple[str, ...], list[Episode]]]
+        groups = defaultdict(lambda: defaultdict(list))
+        for episode in episodes:
+            if episode.stage == "eval":
+                raise ValueError(f"episode {episode.id} is held out, and must not reach the forge")
+            if episode.origin == "policy":
+                groups[episode.stage, episode.step, episode.group, episode.task.id][episode.skills].append(
+                    episode
+                )
+        for skill_id in {skill_id for arms in groups.values() for skills in arms for skill_id in skills}:
+            if skill_id not in self.library:
+                raise ValueError(f"an episode names the skill {skill_id}, which is not in the library")
+        return [
+            [sorted(arms[skills], key=lambda episode: episode.index) for skills in sorted(arms)]
+            for _, arms in sorted(groups.items())
+        ]
+
+    def _keep_failure(self, episode: Episode) -> None:
+        config, ledger = self.config, self._ledger
+        transcript = transcribe(episode, config.failure_chars)
+        if config.append_only:
+            limit = config.failures_shown * max(1, config.max_mutations)
+            keep_latest(ledger.type_failures, episode.task.type, transcript, limit)
+            return
+        for skill_id in episode.skills:
+            if self.library[skill_id].state is not State.RETIRED:
+                keep_latest(ledger.failures, skill_id, transcript, config.failures_shown)
+
+    def seeded(self) -> list[Event]:
+        """One event for each living skill, to open a log with."""
+        return self._pass("pre_retirement", 0).announce()
+
+    def pre_retire(self) -> list[Event]:
+        """Judge the seed skills on the episodes recorded so far."""
+        if not self.config.pre_retires:
+            return []
+        if untried := sum(skill.uses < self.config.pre_retire_uses for skill in self.library.living()):
+            log.warning("Pre-retirement saw too few episodes of %d skills to judge them.", untried)
+        events = self._pass("pre_retirement", 0).pre_retire()
+        self._ranking.rebuild()
+        return events
+
+    def due(self, step: int) -> bool:
+        """Whether a cycle follows this step, where the first step is 1."""
+        return self.config.runs_cycles and step > 0 and step % self.config.every == 0
+
+    def cycle(self, step: int) -> list[Event]:
+        """Run one cycle now. Log its events, then call `check_teacher`."""
+        if not self.config.runs_cycles:
+            return []
+        events = self._pass("rl", step).run()
+        self._ranking.rebuild()
+        return events
+
+    def check_teacher(self) -> None:
+        if self._ledger.silent_cycles >= MAX_SILENT_CYCLES:
+            raise RunStopped(
+                f"The teacher gave no reply in {self._ledger.silent_cycles} cycles in a row. Check teacher.model "
+                "and teacher.base_url, then resume the run."
+            )
+
+    def _pass(self, stage: Stage, step: int) -> Cycle:
+        return Cycle(self.library, self._ledger, self.config, self.teacher, self.seed, stage, step)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [
+            skill_to_dict(skill)
+            | measures(skill, self._ledger, self.config)
+            | {"warm": is_warm(skill, self.config)}
+            for skill in self.library
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values from which `load_state_dict` carries on exactly."""
+        state = _State(
+            version=STATE_VERSION,
+            config=self.config,
+            top_k=self.top_k,
+            retrieval=self._retrieval,
+            seed=self.seed,
+            library=library_to_dict(self.library),
+            ledger=self._ledger,
+        )
+        return state.model_dump(mode="json")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a library and its evidence. This forge keeps its own settings."""
+        parsed, library = _parse(state, "the forge's state")
+        self._adopt(library, parsed.ledger)
+
+    def save(self, directory: Path | str) -> None:
+        """Write forge.json, which `load` reads, and library.json, for whatever reads skills."""
+        write_json(Path(directory, STATE_FILE), self.state_dict())
+        save_library(self.library, Path(directory, "library.json"))
+
+    @classmethod
+    def load(cls, directory: Path | str, config: ForgeConfig | None = None, **options: Any) -> Self:
+        """Takes the constructor's options. Those left out are as saved, but for the teacher and embedder."""
+        path = Path(directory, STATE_FILE)
+        saved, library = _parse(read_json(path), str(path))
+        options = {"top_k": saved.top_k, "retrieval": saved.retrieval, "seed": saved.seed} | options
+        forge = cls(Library(), config or saved.config, **options)
+        forge._adopt(library, saved.ledger)
+        return forge
+
+
+def _parse(state: Any, where: str) -> tuple[_State, Library]:
+    check_version(state.get("version") if isinstance(state, Mapping) else None, STATE_VERSION, where)
+    parsed = validate(_State, state, where)
+    return parsed, library_from_dict(parsed.library, where)

@@ -1,0 +1,138 @@
+"""Requests to the teacher, and what is made of its replies."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import Template
+from typing import Annotated, Any
+
+from pydantic import BaseModel, StringConstraints
+
+from skillforge.core.protocols import ChatReply, ChatRequest
+from skillforge.forge import prompts
+from skillforge.forge.config import ForgeConfig
+from skillforge.forge.fitness import fitness
+from skillforge.forge.transcripts import Transcript, join
+from skillforge.llm.replies import UnusableReply, parse_reply
+from skillforge.skills.library import Library
+from skillforge.skills.skill import Skill, State
+
+MAX_KNOWN_NAMES = 20
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Draft(BaseModel):
+    name: _Text
+    principle: _Text
+    when_to_apply: str
+
+
+class _Label(BaseModel):
+    category: str
+
+
+@dataclass(frozen=True)
+class Commission:
+    """A skill that the teacher is asked to write."""
+
+    request: ChatRequest
+    scope: tuple[str, ...]
+    transcripts: Sequence[Transcript]
+    parent: Skill | None = None
+
+    @property
+    def answers(self) -> list[str]:
+        return [answer for transcript in self.transcripts for answer in transcript.answers]
+
+    def skill_from(self, reply: ChatReply, library: Library) -> Skill:
+        """Raises `UnusableReply`."""
+        draft = parse_reply(reply, Draft)
+        # On one line each, so that a reply cannot pose as further parts of the policy's prompt.
+        name, principle, when = (
+            " ".join(text.split()) for text in (draft.name, draft.principle, draft.when_to_apply)
+        )
+        parent = self.parent
+        return Skill(
+            id=_free_id(re.sub(r"-c\d+$", "", parent.id) if parent else "new", library),
+            name=name,
+            principle=principle,
+            when_to_apply=when,
+            scope=self.scope,
+            state=State.TRIAL,
+            generation=parent.generation + 1 if parent else 0,
+            parent=parent.id if parent else None,
+        )
+
+
+def mutation(parent: Skill, failures: list[Transcript], config: ForgeConfig, seed: int) -> Commission:
+    prompt = Template(config.mutation_prompt).substitute(
+        _fields(parent),
+        scope=prompts.describe_scope(parent.scope),
+        uses=parent.uses,
+        successes=parent.successes,
+        fitness=f"{fitness(parent, config):.2f}",
+        failures=join(failures),
+    )
+    return Commission(skill_request(prompt, seed), parent.scope, failures, parent)
+
+
+def addition(task_type: str, failures: list[Transcript], library: Library, seed: int) -> Commission:
+    scope = (task_type,) if task_type else ()
+    prompt = Template(prompts.ADDITION).substitute(
+        scope=prompts.describe_scope(scope), known=known_names(library, task_type), failures=join(failures)
+    )
+    return Commission(skill_request(prompt, seed), scope, failures)
+
+
+def label_request(
+    skill: Skill, summary: str, failures: list[Transcript], categories: Sequence[str], seed: int
+) -> ChatRequest:
+    prompt = Template(prompts.LABEL).substitute(
+        _fields(skill), categories="; ".join(categories), summary=summary, failures=join(failures[-1:])
+    )
+    return _request(prompt, {"category": {"type": "string", "enum": list(categories)}}, seed)
+
+
+def read_label(reply: ChatReply | Exception, categories: Sequence[str]) -> str | None:
+    if isinstance(reply, Exception):
+        return None
+    try:
+        label = parse_reply(reply, _Label).category
+    except UnusableReply:
+        return None
+    return next((known for known in categories if known.casefold() == label.strip().casefold()), None)
+
+
+def skill_request(prompt: str, seed: int) -> ChatRequest:
+    return _request(prompt, {name: {"type": "string"} for name in Draft.model_fields}, seed)
+
+
+def known_names(library: Library, task_type: str) -> str:
+    names = [skill.name for skill in library.living() if skill.fits(task_type)]
+    return "; ".join(names[-MAX_KNOWN_NAMES:]) or "none"
+
+
+def one_line(skill: Skill) -> str:
+    return f"{skill.name}: {skill.principle}" + (f" ({skill.when_to_apply})" if skill.when_to_apply else "")
+
+
+def _fields(skill: Skill) -> dict[str, str]:
+    return {"name": skill.name, "principle": skill.principle, "when_to_apply": skill.when_to_apply}
+
+
+def _request(prompt: str, properties: dict[str, Any], seed: int) -> ChatRequest:
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+    return ChatRequest([{"role": "user", "content": prompt.strip()}], seed=seed, schema=schema)
+
+
+def _free_id(family: str, library: Library) -> str:
+    number = len(library) + 1
+    while f"{family}-c{number}" in library:
+        number += 1
+    return f"{family}-c{number}"

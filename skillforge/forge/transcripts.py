@@ -1,0 +1,46 @@
+"""Episodes as the teacher reads them."""
+
+from dataclasses import dataclass
+
+from skillforge.core.types import Episode
+
+_MIN_LINE_CHARS = 80
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    answers: tuple[str, ...] = ()
+    """What a skill written from it may not contain."""
+
+
+def transcribe(episode: Episode, max_chars: int) -> Transcript:
+    """Long lines are cut first. Then turns go from the middle: the start and the end say the most."""
+    lines = [f"Task: {episode.task.text}"]
+    for turn in episode.turns:
+        lines += [f"Observation: {turn.observation}", f"Action: {turn.action or turn.reply}"]
+    if episode.final_observation:
+        lines.append(f"Observation: {episode.final_observation}")
+    lines = [" ".join(line.split()) for line in lines]
+    ending = "The episode succeeded." if episode.success else "The episode failed."
+    room = max_chars - len(ending) - 1
+
+    width = room
+    while width > _MIN_LINE_CHARS and sum(min(len(line), width) + 1 for line in lines) > room:
+        width = max(_MIN_LINE_CHARS, width * 4 // 5)
+    # The task is what the rest is judged by, so it may stay longer.
+    lines = [_cut(lines[0], max(width, room // 3)), *(_cut(line, width) for line in lines[1:])]
+    text = "\n".join(lines)
+    if len(text) > room:
+        gap = "\n[...]\n"
+        half = (room - len(gap)) // 2
+        text = text[:half].rsplit("\n", 1)[0] + gap + text[-half:].split("\n", 1)[-1]
+    return Transcript(f"{text}\n{ending}", episode.task.answers)
+
+
+def join(transcripts: list[Transcript]) -> str:
+    return "\n\n".join(transcript.text for transcript in transcripts)
+
+
+def _cut(line: str, width: int) -> str:
+    return line if len(line) <= width else line[: width - 3] + "..."
