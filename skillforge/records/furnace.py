@@ -45,7 +45,7 @@ and `skill`. `datasets` opens a table with no rows only with `streaming=True`.
 
 ## Origin and limits
 
-- `fitness` is successes over uses, so it also reflects how easy a skill's tasks were and how good the
+- `fitness` follows successes over uses, so it also reflects how easy a skill's tasks were and how good the
   policy was. `effect` and its interval are null under the paper's credit rule.
 - Failure categories are model-labelled; `labelled_by` names the source.
 - A model wrote the children of skills, and the trajectories whose `origin` is `policy`.

@@ -1,11 +1,22 @@
 """The rows of a run's logs, as readers check them."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasPath, BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, BeforeValidator, ConfigDict, Field
 
 from skillforge.core.types import Stage
 from skillforge.skills.skill import State
+
+
+def wording(text: Any) -> Any:
+    """A skill's name, principle and condition, as one line."""
+    if not isinstance(text, dict):
+        return text
+    condition = f" When: {text['when_to_apply']}" if text.get("when_to_apply") else ""
+    return f"{text.get('name')}: {text.get('principle')}{condition}"
+
+
+Wording = Annotated[str | None, BeforeValidator(wording)]
 
 
 class Row(BaseModel):
@@ -22,7 +33,7 @@ class Setup(Row):
     credit: str | None = Field(None, validation_alias=AliasPath("forge", "credit"))
     steps: int | None = Field(None, validation_alias=AliasPath("grpo", "steps"))
     retire_below: float = Field(0.4, validation_alias=AliasPath("forge", "retire_below"))
-    stable_above: float = Field(0.7, validation_alias=AliasPath("forge", "stable_above"))
+    stable_from: float = Field(0.7, validation_alias=AliasPath("forge", "stable_from"))
 
 
 class Evaluation(Row):
@@ -86,8 +97,8 @@ class Evidence(Row):
     failure_category: str | None = None
     labelled_by: str | None = None
     parent: str | None = None
-    parent_text: str | None = None
-    child_text: str | None = None
+    parent_text: Wording = None
+    child_text: Wording = None
     request: list[dict[str, Any]] | None = None
     reply: str | None = None
     verdict: str | None = None

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from skillforge.core.types import Event
 from skillforge.records.folder import Run
+from skillforge.records.rows import wording
 from skillforge.records.statistics import library_counts
 
 PLAIN_LINE_SECONDS = 10
@@ -154,14 +155,14 @@ def _describe(event: Event) -> Text:
         (f"  {when:<10}", "dim"),
         (f"{kind:<11}", _COLOURS.get(event.kind, "dim")),
         (_line(evidence.get("name") or event.skill), "bold"),
-        (f" [{_line(event.skill)}]", "dim"),
+        (f" [{_line(event.skill)}]" if event.skill else "", "dim"),
     )
     if why := evidence.get("summary") or event.reason.replace("_", " "):
         text.append(f": {_line(why)}")
     if event.kind in ("mutated", "added"):
         for label in ("parent", "child"):
-            if wording := evidence.get(f"{label}_text"):
-                text.append(f"\n{'':<12}{label:<11}", "dim").append(_line(wording))
+            if line := wording(evidence.get(f"{label}_text")):
+                text.append(f"\n{'':<12}{label:<11}", "dim").append(_line(line))
     return text
 
 

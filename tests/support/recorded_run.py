@@ -159,7 +159,7 @@ class Story:
 def write_run(
     path, *, seed=0, steps=12, groups=4, size=4, every=3, seeds=10, turns=2, lift=False, finish=True
 ):
-    forge = {"every": every, "credit": "lift" if lift else "paper", "retire_below": 0.4, "stable_above": 0.7}
+    forge = {"every": every, "credit": "lift" if lift else "paper", "retire_below": 0.4, "stable_from": 0.7}
     settings = {"seed": seed, "output_dir": str(path), "env": {"name": "kitchen"}, "model": {"name": "tiny"}}
     with RunFolder.claim(path, resume=False) as folder:
         folder.write_config(settings | {"forge": forge, "grpo": {"steps": steps}})

@@ -92,8 +92,10 @@ def run_charts(history: History) -> Iterator[Chart]:
         yield Chart("fitness", "Fitness density", partial(_density, history, measured), caption)
     retirements = [event for event in history.events if event.kind == "retired" and event.stage == "rl"]
     if retirements:
-        caption = (
-            "Skills retired during RL. Delayed obsolescence is a fall from the upper line to below the lower."
+        caption = "Skills retired during RL. Delayed obsolescence is " + (
+            "a once stable skill that turned harmful, or that the policy learned."
+            if history.setup.credit == "lift"
+            else "a fall from the upper line to below the lower."
         )
         yield Chart("obsolescence", "How retired skills fell", partial(_falls, history), caption)
     if categories := Counter(filter(None, (event.evidence.failure_category for event in retirements))):
@@ -175,7 +177,7 @@ def _density(history: History, measured: Sequence[Snapshot], axes: Axes) -> None
         when = f"step {snapshot.step}" if snapshot.step else "before RL"
         axes.plot(grid, density, color=colour, label=f"{when} (n = {len(fitness)})")
         axes.fill_between(grid, density, color=colour, alpha=0.15, lw=0)
-    for name, value in (("retire", history.setup.retire_below), ("stable", history.setup.stable_above)):
+    for name, value in (("retire", history.setup.retire_below), ("stable", history.setup.stable_from)):
         axes.axvline(value, color=GREY, linestyle="--", lw=1)
         axes.text(value + 0.01, 0.97, name, transform=axes.get_xaxis_transform(), va="top", size=8.5)
     axes.set(xlim=(0, 1), ylim=(0, axes.get_ylim()[1] * 1.08), xlabel="Fitness", ylabel="Density")
@@ -204,7 +206,7 @@ def _falls(history: History, axes: Axes) -> None:
             label=None if label in labelled else label,
         )
         labelled.add(label)
-    for value in (history.setup.retire_below, history.setup.stable_above):
+    for value in (history.setup.retire_below, history.setup.stable_from):
         axes.axhline(value, color=INK, linestyle="--", lw=0.8)
     axes.set_ylim(-0.02, 1.02)
     _by_step(axes, "Fitness", 2)

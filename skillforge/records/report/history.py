@@ -43,8 +43,9 @@ class History:
         for snapshot in self.snapshots:
             for skill in snapshot.skills:
                 track = self.tracks[skill.id]
-                # A retired skill's record is frozen, so its line ends where it retired.
-                if not (track and track[-1][1].state == skill.state == "retired"):
+                # A retired skill's line ends where it was last used.
+                last = track[-1][1] if track else None
+                if not (last and last.state == skill.state == "retired" and last.uses == skill.uses):
                     track.append((snapshot.step, skill))
 
     def series(self, key: str) -> dict[int, float]:
@@ -77,7 +78,7 @@ class History:
             outcome.offset: outcome for exposure in exposures.values() for outcome in exposure.samples()
         }
         return {
-            "thresholds": [self.setup.retire_below, self.setup.stable_above],
+            "thresholds": [self.setup.retire_below, self.setup.stable_from],
             "steps": max([self.step, *(snapshot.step for snapshot in self.snapshots)]),
             "skills": skills,
             "episodes": {offset: self._transcript(outcome) for offset, outcome in sampled.items()},
