@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,13 @@ OUTCOMES, TRANSCRIPTS, SFT = "episodes/index.jsonl", "episodes/transcripts.jsonl
 # What a kill during creation, or a file manager, leaves in a folder that is otherwise empty.
 _LEFTOVERS = {LOCK, f".{MARKER}.partial", ".DS_Store"}
 _StoredEpisode = RootModel[Episode]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes a text such as 1e-6, which our loader would read back as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+.\d]+[eE][-+]?\d+$"), None)
 
 
 class Run:
@@ -145,7 +153,9 @@ class RunFolder(Run):
         # Where a run is kept and watched does not change what happens in it.
         decisive = {key: value for key, value in settings.items() if key not in ("output_dir", "wandb")}
         self._mark(hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:12])
-        write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        write_text(
+            self.path / CONFIG, yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        )
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.refuse_if_finished()

@@ -104,9 +104,10 @@ class RunLog:
         skill_rows = [skill.model_dump(mode="json") | {"scope": ", ".join(skill.scope)} for skill in skills]
         event_rows = [vars(event) | vars(event.evidence) for event in self._events]
         values["library/fitness_histogram"] = Histogram(histogram, FITNESS_EDGES)
-        values["library/skills"] = Table(skill_rows, list(SkillRow.model_fields))
-        values["library/events"] = Table(event_rows, _EVENT_COLUMNS)
         self._wandb.log(step, values)
+        # Apart, so that a table that fails to upload does not take the numbers with it.
+        self._wandb.log(step, {"library/skills": Table(skill_rows, list(SkillRow.model_fields))})
+        self._wandb.log(step, {"library/events": Table(event_rows, _EVENT_COLUMNS)})
 
     def position(self) -> dict[str, Any]:
         return {"version": VERSION, "sizes": {name: file.sync() for name, file in self._files.items()}}

@@ -101,7 +101,7 @@ class Terminal:
         stage.completed += count
         now = time.monotonic()
         status = f"{stage.timing(now)}  {_line(note)}".rstrip()
-        self._bars.update(bar, completed=stage.completed, status=status)
+        self._bars.update(bar, completed=stage.completed, status=status, refresh=self._console.is_interactive)
         due = not self._console.is_interactive and now - stage.printed >= PLAIN_LINE_SECONDS
         if due or stage.completed == stage.total:
             stage.printed = now

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Literal
 
 from skillforge.core.config import Section
@@ -49,44 +50,51 @@ class WandbSink:
 
     def __init__(self, config: WandbConfig, directory: Path, settings: Mapping[str, Any]) -> None:
         self._run: Any = None
-        self._defined: set[str] = set()
         self._warned = False
+        self._exit_code = 0
+        self._rows: SimpleQueue[tuple[str, int, dict[str, Any]] | None] = SimpleQueue()
         mode = os.environ.get("WANDB_MODE", "auto") if config.mode == "auto" else config.mode
         if mode != "disabled":
             with self._harmless():
                 self._run = _start(config, mode, directory, settings)
+        # Logging a table waits for the server, and training must not.
+        self._sender = threading.Thread(target=self._send, args=(self._run,), name="wandb", daemon=True)
+        if self._run is not None:
+            self._sender.start()
 
     def log(self, step: int, values: Mapping[str, Any], axis: str = "step") -> None:
         """Plot against `axis`: wandb's own step cannot go back, and would drop rows after a resume."""
-        if self._run is None:
-            return
-        with self._harmless():
-            for key in sorted(values.keys() - self._defined):
-                self._run.define_metric(key, step_metric=axis)
-                self._defined.add(key)
-            self._run.log({axis: step} | {key: _media(value) for key, value in values.items()})
+        if self._run is not None:
+            self._rows.put((axis, step, dict(values)))
 
     def close(self) -> None:
         """While an exception is on its way out, uploads get a moment only. The rest stays on disk."""
         run, self._run = self._run, None
         if run is None:
             return
-        if sys.exception() is None:
-            self._finish(run, exit_code=0)
-            return
-        finishing = threading.Thread(target=self._finish, args=(run, 1), daemon=True)
-        finishing.start()
-        finishing.join(INTERRUPTED_UPLOAD_SECONDS)
-        if finishing.is_alive():
-            self._warned = True
-            logger.warning(
-                "wandb had not finished uploading. `wandb sync %s` sends the rest.", run.settings.sync_dir
-            )
-            _stop_service()
+        self._exit_code = int(sys.exception() is not None)
+        self._rows.put(None)
+        finished = False
+        try:
+            self._sender.join(INTERRUPTED_UPLOAD_SECONDS if self._exit_code else UPLOAD_SECONDS)
+            finished = not self._sender.is_alive()
+        finally:
+            if self._warned or not finished:
+                self._warned = True
+                _stop_service()
+        if not finished:
+            logger.warning("wandb had not finished. `wandb sync %s` sends the rest.", run.settings.sync_dir)
 
-    def _finish(self, run: Any, exit_code: int) -> None:
+    def _send(self, run: Any) -> None:
+        defined: set[str] = set()
+        for axis, step, values in iter(self._rows.get, None):
+            with self._harmless():
+                for key in sorted(values.keys() - defined):
+                    run.define_metric(key, step_metric=axis)
+                    defined.add(key)
+                run.log({axis: step} | {key: _media(value) for key, value in values.items()})
         with self._harmless():
-            run.finish(exit_code=exit_code)
+            run.finish(exit_code=self._exit_code)
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -123,7 +131,6 @@ def _start(config: WandbConfig, mode: str, directory: Path, settings: Mapping[st
             settings=wandb.Settings(
                 console="off",
                 init_timeout=START_SECONDS,
-                finish_timeout=UPLOAD_SECONDS,
                 # The system monitor asks cloud hosts for their metadata.
                 **({} if online else {"x_disable_stats": True, "x_disable_machine_info": True}),
                 x_save_requirements=False,
@@ -141,6 +148,7 @@ def _start(config: WandbConfig, mode: str, directory: Path, settings: Mapping[st
                 logger.warning("wandb has no login, so it logs offline. `wandb login` adds one.")
         except Exception as error:
             logger.warning("wandb could not connect (%s), so it logs offline.", error)
+            _stop_service()  # It would refuse the run's id as still in use.
     return start(online=False)
 
 
