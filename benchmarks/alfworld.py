@@ -11,13 +11,13 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
+from skillforge_envs.alfworld import ALFWorld
 
 from skillforge.core.types import Step
-from skillforge_envs.alfworld import ALFWorld
 
 
 def random_action(step: Step, rng: random.Random) -> str:
-    """Admissible, so that no step is a free `Nothing happens.`; by verb first, so that not most are `go to`."""
+    """Always admissible, since any other action is free. The verb comes first, or most would be `go to`."""
     verb = rng.choice(sorted({action.split()[0] for action in step.actions}))
     return rng.choice([action for action in step.actions if action.startswith(verb)])
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt
+from skillforge_envs.alfworld import catalog
+from skillforge_envs.alfworld.game import NativeEngine
+from skillforge_envs.alfworld.stock import TextWorldEngine
 
 from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step, Task
-from skillforge_envs.alfworld import catalog
-from skillforge_envs.alfworld.game import NativeEngine
-from skillforge_envs.alfworld.stock import TextWorldEngine
 
 
 class ALFWorld(Environment):
@@ -53,7 +53,7 @@ class ALFWorld(Environment):
         return self._engine.step(action)
 
     def solution(self, task: Task) -> list[str] | None:
-        """The game's walkthrough, if it has one that wins: a converted game may keep one in the old grammar."""
+        """The game's walkthrough, if it has one that wins: a converted game's may be in the old grammar."""
         path = catalog.game_path(self._root, task.id)
         walkthrough = catalog.read_game(path).walkthrough or []
         rehearsal = type(self._engine)()

@@ -21,9 +21,13 @@ from skillforge.rollout.environments import EnvConfig, calling, load_env_config,
 from skillforge.rollout.pool import EnvPool, Outcomes
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help="an environment's name, my_env.py:MyEnv, or a config file")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as env.data_dir=games")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_environment_arguments(parser)
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--task", metavar="ID", help="the task to play by hand (default: the first)")
     what.add_argument(
@@ -140,11 +144,11 @@ def _play_by_hand(config: EnvConfig, task_id: str | None) -> None:
     with _open(config) as tasks:
         environment = tasks.environment
         task = tasks.first() if task_id is None else tasks.find(task_id, "--task")
-    _show(f"{environment.instructions}\n\nTask {task.id}: {task.text}".strip())
+    show(f"{environment.instructions}\n\nTask {task.id}: {task.text}".strip())
     for tool in environment.tools:
-        _show(f"Tool: {tool['name']} {json.dumps(tool.get('parameters', {}).get('properties', {}))}")
+        show(f"Tool: {tool['name']} {json.dumps(tool.get('parameters', {}).get('properties', {}))}")
     if environment.tools:
-        _show('Call one by typing its name and a JSON object: name {"argument": "value"}')
+        show('Call one by typing its name and a JSON object: name {"argument": "value"}')
     with EnvPool(config) as pool:
         step = _only(pool.reset({0: task}), task.id)
         score = turns = 0.0
@@ -158,7 +162,7 @@ def _play_by_hand(config: EnvConfig, task_id: str | None) -> None:
             score, turns = score + step.reward, turns + 1
         else:
             _show_step(replace(step, actions=(), open_actions=()))
-    _show(f"\n{'Success' if step.success else 'No success'}. Turns: {turns:g}. Score: {score:g}.")
+    show(f"\n{'Success' if step.success else 'No success'}. Turns: {turns:g}. Score: {score:g}.")
 
 
 def _ask(environment: Environment) -> str | ToolCall:
@@ -170,21 +174,17 @@ def _ask(environment: Environment) -> str | ToolCall:
                 call = validate(_Call, {"name": name, "arguments": parse_json(arguments or "{}", name)}, name)
                 return _action(call, environment, "not called")
             except InputError as error:
-                _show(str(error))
+                show(str(error))
         elif line:
             return line
 
 
 def _show_step(step: Step) -> None:
-    _show(f"\n{step.observation}")
+    show(f"\n{step.observation}")
     if choices := [*step.actions, *(f"{beginning}..." for beginning in step.open_actions)]:
-        _show("Actions: " + " | ".join(choices))
+        show("Actions: " + " | ".join(choices))
 
 
-def _show(text: str) -> None:
-    print(printable(text))
-
-
-def printable(text: str) -> str:
+def show(text: str) -> None:
     """An environment's text must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text))

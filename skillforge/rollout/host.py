@@ -11,6 +11,7 @@ from typing import Any, SupportsFloat
 
 from skillforge.core.environment import Environment
 from skillforge.core.errors import EnvironmentFault
+from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Step, Task
 from skillforge.rollout.environments import EnvConfig, describe_error, environment_factory
 
@@ -55,11 +56,17 @@ def _perform(environment: Environment, method: str, argument: Any) -> Any:
         return _checked(environment.step(argument))
     if method == "call":
         return _checked(environment.call(*argument))
+    if method == "fingerprint":
+        return fingerprint(environment.tasks(argument))
     task = Task(**argument | {"answers": tuple(argument["answers"])})
     if method == "reset":
         return _checked(environment.reset(task))
     solution = environment.solution(task)
     return None if solution is None else _texts(solution, "a solution")
+
+
+def fingerprint(tasks: Iterable[Task]) -> int:
+    return keyed_seed(*map(repr, tasks))
 
 
 def _checked(step: object) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class WorkerProcess:
     """Not made by `multiprocessing`, which would copy the model or run the main module again."""
 
     def __init__(self, config: EnvConfig) -> None:
+        setup = {"config": config.model_dump(mode="json"), "path": list(map(str, sys.path))}
         self._guard = subprocess.Popen(
             _GUARD, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
         )
@@ -36,9 +37,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=self._guard.pid,
             )
-        self.send(
-            {"config": config.model_dump(mode="json"), "path": list(map(str, sys.path))}, config.timeout
-        )
+        self.send(setup, config.timeout)
 
     def send(self, message: Any, timeout: float) -> None:
         # If it has died or hangs, the next `receive` says so.

@@ -1,0 +1,180 @@
+"""A single-turn environment: a data set of questions, and a function that rewards a reply."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from skillforge_envs._rows import SUFFIXES, read_rows
+
+from skillforge.core.config import unknown
+from skillforge.core.environment import Environment
+from skillforge.core.errors import InputError
+from skillforge.core.files import read_text
+from skillforge.core.seeding import keyed_seed
+from skillforge.core.types import Step, Task
+
+Row = dict[str, Any]
+Reward = Callable[[str, Row], float | tuple[float, bool]]
+
+HELD_OUT_SHARE = 0.1
+_FILE_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)")
+
+
+class SingleTurn(Environment):
+    max_turns = 1
+
+    def __init__(
+        self,
+        path: Path,
+        reward: Literal["exact_match", "last_number"] | Reward = "exact_match",
+        question: str = "question",
+        answer: str = "answer",
+        instructions: str = "Answer the question.",
+    ) -> None:
+        self.instructions = instructions
+        self._reward, self._answer = reward, answer.strip().lower()
+        needs_answer = isinstance(reward, str)
+        self._tasks, self._rows = _load(path.absolute(), question.strip().lower(), self._answer, needs_answer)
+        self.splits = tuple(self._tasks)
+
+    def tasks(self, split: str) -> tuple[Task, ...]:
+        if split not in self._tasks:
+            raise InputError(f"env.path: {unknown('split', split, self.splits)}")
+        return self._tasks[split]
+
+    def reset(self, task: Task) -> Step:
+        self._task = task
+        choices = self._rows[task.id].get("choices")
+        return Step("Give your answer.", actions=_texts(choices) if isinstance(choices, list) else ())
+
+    def step(self, action: str) -> Step:
+        reward, success = self._grade(action, self._task)
+        return Step("", reward, done=True, success=success)
+
+    def solution(self, task: Task) -> list[str] | None:
+        return next(([answer] for answer in task.answers if self._grade(answer, task)[1]), None)
+
+    def _grade(self, reply: str, task: Task) -> tuple[float, bool]:
+        if isinstance(self._reward, str):
+            read = _plain if self._reward == "exact_match" else _last_number
+            given = read(reply)
+            right = given is not None and given in map(read, task.answers)
+            return float(right), right
+        result = self._reward(reply, dict(self._rows[task.id]))
+        return result if isinstance(result, tuple) else (result, result >= 1)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".")
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, list) else [value]
+    return tuple(text for item in values if item is not None and (text := str(item).strip()))
+
+
+@cache
+def _load(
+    path: Path, question: str, answer: str, needs_answer: bool
+) -> tuple[dict[str, tuple[Task, ...]], dict[str, Row]]:
+    tasks: dict[str, list[Task]] = {}
+    rows: dict[str, Row] = {}
+    for split, files in _find_files(path).items():
+        tasks[split] = []
+        for where, row in (found for file in files for found in _read(file, question)):
+            for key, column in (("question", question), ("answer", answer))[: 1 + needs_answer]:
+                if not _texts(row.get(column)):
+                    raise InputError(
+                        f"{where}: has no {column!r} (set env.{key} to one of: {', '.join(row)})."
+                    )
+            if isinstance(row[question], list | dict):
+                raise InputError(f"{where}: {question!r} must be text.")
+            task_id, kind = f"{split}-{len(tasks[split])}", str(row.get("type", "")).strip()
+            tasks[split].append(
+                Task(task_id, str(row[question]).strip(), kind, answers=_texts(row.get(answer)))
+            )
+            rows[task_id] = row
+        if not tasks[split]:
+            raise InputError(f"{files[0]}: has no rows.")
+    if "train" in tasks:
+        _hold_out(tasks, path)
+    return {split: tuple(tasks[split]) for split in _FILE_NAMES if split in tasks}, rows
+
+
+def _hold_out(tasks: dict[str, list[Task]], path: Path) -> None:
+    """A split with no file takes a share of the training questions, each with all its repeats."""
+    questions = sorted({task.text for task in tasks["train"]}, key=lambda text: (keyed_seed(text), text))
+    count = max(1, round(HELD_OUT_SHARE * len(questions)))
+    for split in ("test", "validation"):
+        if split not in tasks:
+            taken, questions = set(questions[:count]), questions[count:]
+            if not questions:
+                raise InputError(f"{path}: has too few different questions to hold some out for {split}.")
+            tasks[split] = [task for task in tasks["train"] if task.text in taken]
+            tasks["train"] = [task for task in tasks["train"] if task.text not in taken]
+
+
+def _find_files(path: Path) -> dict[str, list[Path]]:
+    if not path.is_dir():
+        return {"train": [path]}
+    files = sorted(file for file in path.iterdir() if file.name.lower().endswith(SUFFIXES + _TABLE_SUFFIXES))
+    found = {
+        split: some
+        for split, names in _FILE_NAMES.items()
+        if (some := [file for file in files if re.split("[-.]", file.name.lower())[0] in names])
+    }
+    if not found:
+        raise InputError(f"{path}: holds no file named train, validation or test, such as train.jsonl.")
+    return found
+
+
+class _EveryField(frozenset[str]):
+    def __contains__(self, field: object) -> bool:
+        return True
+
+
+def _read(path: Path, question: str) -> Iterator[tuple[str, Row]]:
+    return (
+        _read_table(path, question)
+        if path.suffix.lower() in _TABLE_SUFFIXES
+        else read_rows(path, _EveryField())
+    )
+
+
+def _read_table(path: Path, question: str) -> Iterator[tuple[str, Row]]:
+    """The header is the first row that names the question column, which also settles the separator."""
+    text = read_text(path)
+    for separator in ",;\t|":
+        lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            names = ([cell.strip().lower() for cell in cells] for cells in lines)
+            header = next((cells for cells in names if question in cells), None)
+            if header is None:
+                continue
+            for cells in lines:
+                where = f"{path}, line {lines.line_num}"
+                if "".join(cells[len(header) :]).strip():
+                    raise InputError(
+                        f"{where}: has more cells than the header. Quote text with {separator!r}."
+                    )
+                if "".join(cells).strip() and [cell.strip().lower() for cell in cells] != header:
+                    yield (
+                        where,
+                        {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name},
+                    )
+            return
+        except csv.Error as error:
+            raise InputError(f"{path}, line {lines.line_num}: not valid CSV: {error}") from error
+    raise InputError(f"{path}: has no column {question!r}. Set env.question to the column of the questions.")

@@ -1,0 +1,121 @@
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from skillforge_envs.dataset import _last_number
+
+from skillforge.core.errors import InputError
+from skillforge.core.types import Step
+from skillforge.rollout.environments import EnvConfig, make_environment
+
+ROWS = [{"question": f"Twice {n}, please?", "answer": str(2 * n)} for n in range(20)]
+ECHO = """
+import gymnasium
+
+class Echo(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Text(99)
+    def reset(self, seed=None, options=None): return f"Say {seed}.", {"admissible_commands": ["yes"]}
+    def step(self, action): return action, 0.5, True, False, {"is_success": action == "yes"}
+
+gymnasium.register("Echo-v0", Echo, max_episode_steps=4)
+"""
+
+
+def make(name, **options):
+    return make_environment(EnvConfig(name=name, **options))
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_a_gymnasium_text_environment_gives_success_apart_from_reward(tmp_path, monkeypatch):
+    (tmp_path / "echo_game.py").write_text(ECHO)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    environment = make("gymnasium", id="echo_game:Echo-v0", train_tasks="3", held_out_tasks="2")
+    ids = [[task.id for task in environment.tasks(split)] for split in environment.splits]
+    assert ids == [["0", "3", "6"], ["1", "4"], ["2", "5"]] and environment.max_turns == 4
+    for action in ("yes", "no"):
+        assert environment.reset(environment.task("4")) == Step("Say 4.", actions=("yes",))
+        assert environment.step(action) == Step(action, 0.5, done=True, success=action == "yes")
+
+
+def test_frozen_lake_is_played_by_named_actions():
+    arguments = {"render_mode": "ansi", "is_slippery": "False"}
+    lake = make("gymnasium", id="FrozenLake-v1", arguments=arguments, actions="left,down,right,up")
+    assert "[S]FFF" in lake.reset(lake.task("0")).observation
+    steps = [lake.step(action) for action in ["fly", "Down", "down", "right", "down", "right", "right"]]
+    assert "not an action" in steps[0].observation
+    assert [step.success for step in steps] == [False] * 6 + [True]
+
+
+@pytest.mark.parametrize(
+    "options, cause", [({"id": "FrozenLake-v1"}, "has 4 actions"), ({"id": "FrozenLaek-v1"}, "env.id=Frozen")]
+)
+def test_a_wrong_gymnasium_setting_is_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        make("gymnasium", **options)
+
+
+def test_one_file_is_split_with_repeated_questions_kept_together(tmp_path):
+    environment = make("dataset", path=write_rows(tmp_path / "all.jsonl", ROWS * 2))
+    texts = [{task.text for task in environment.tasks(split)} for split in environment.splits]
+    assert [len(some) for some in texts] == [16, 2, 2] and len(set.union(*texts)) == 20
+
+
+def test_a_folder_gives_its_own_splits(tmp_path):
+    write_rows(tmp_path / "train-00000-of-00001.jsonl", ROWS[:10])
+    write_rows(tmp_path / "Test.jsonl", ROWS[10:])
+    environment = make("dataset", path=tmp_path)
+    assert [len(environment.tasks(split)) for split in environment.splits] == [9, 1, 10]
+
+
+def test_a_spreadsheets_csv_equals_the_clean_file(tmp_path):
+    lines = ["Sums;", "", " Question ;ANSWER", *(f"{row['question']};{row['answer']}" for row in ROWS), ";"]
+    (tmp_path / "rows.csv").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    clean = make("dataset", path=write_rows(tmp_path / "rows.jsonl", ROWS))
+    assert make("dataset", path=tmp_path / "rows.csv").tasks("train") == clean.tasks("train")
+
+
+@pytest.mark.parametrize(
+    "reward, answer, reply, right",
+    [
+        ("exact_match", ["Paris", "City of Light"], " city  of light.", True),
+        ("exact_match", "Paris", "Paris or Rome", False),
+        ("exact_match", 0, "0", True),
+        ("last_number", "4 * 300 #### 1,200", "So 3 of them cost $1200.00.", True),
+        ("last_number", "-5", "5", False),
+        ("last_number", "none", "no idea", False),
+    ],
+)
+def test_built_in_rewards(reward, answer, reply, right, tmp_path):
+    write_rows(tmp_path / "test.jsonl", [{"question": "?", "answer": answer}])
+    environment = make("dataset", path=tmp_path, reward=reward)
+    environment.reset(environment.tasks("test")[0])
+    assert environment.step(reply) == Step("", float(right), done=True, success=right)
+
+
+@given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from(["{}", "{:,}"]))
+def test_the_last_number_is_read_however_it_is_grouped(number, form):
+    assert _last_number(f"From 1,2 and 3 we get {form.format(number)}.") == number
+
+
+def test_a_reward_function_sees_the_whole_row(tmp_path):
+    (tmp_path / "grade.py").write_text("def long(reply, row): return len(reply) / row['length']")
+    write_rows(tmp_path / "test.jsonl", [{"Prompt": "Write.", "Length": 4, "choices": ["ab", "abcd"]}])
+    environment = make("dataset", path=tmp_path, question="Prompt", reward=f"{tmp_path}/grade.py:long")
+    steps = map(environment.step, environment.reset(environment.tasks("test")[0]).actions)
+    assert [(step.reward, step.success) for step in steps] == [(0.5, False), (1, True)]
+
+
+@pytest.mark.parametrize(
+    "rows, cause",
+    [([{"prompt": "a"}], "line 1: has no 'question'"), ([], "no rows"), (ROWS[:2], "too few different")],
+)
+def test_a_bad_data_set_is_named(rows, cause, tmp_path):
+    with pytest.raises(InputError, match=f"rows.jsonl.*{cause}"):
+        make("dataset", path=write_rows(tmp_path / "rows.jsonl", rows))
