@@ -58,16 +58,16 @@ def read_log(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row with its place, for messages. A last line that is still being written is left out."""
     if not path.exists():
         return
-    with reading(path), path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_FILE_BYTES), b""), start=1):
+    # The writer may be in the middle of a character.
+    with reading(path), path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_FILE_BYTES), ""), start=1):
             where = f"{path}, line {number}"
             if len(line) == MAX_FILE_BYTES:
                 raise InputError(f"{where}: longer than the limit of {MAX_FILE_BYTES // MEGABYTE} MB.")
             try:
-                text = line.decode("utf-8-sig")
-                if text.strip():
-                    yield where, parse_json(text, where)
-            except (InputError, UnicodeDecodeError):
-                if line.endswith(b"\n"):
+                if line.strip():
+                    yield where, parse_json(line, where)
+            except InputError:
+                if line.endswith("\n"):
                     raise
                 return

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -129,7 +130,7 @@ def _lines(lines: dict[str, dict[int, float]], quantity: str, axes: Axes, *, sha
         if series:
             # By place, so that a run keeps its colour in a figure that another run is missing from.
             lap, colour = divmod(place, len(_PALETTE))
-            style = {"color": _PALETTE[colour], "linestyle": ("-", "--", ":")[lap % 3]}
+            style: dict[str, Any] = {"color": _PALETTE[colour], "linestyle": ("-", "--", ":")[lap % 3]}
             marker = "o" if len(series) <= 25 else ""
             axes.plot(
                 list(series), list(series.values()), marker=marker, ms=3, label=_label(name, 26), **style
