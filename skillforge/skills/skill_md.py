@@ -1,6 +1,7 @@
 """SKILL.md, the Agent Skills format: read leniently, written so that its validator passes."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -129,6 +130,13 @@ def format_skill_md(skill: Skill, folder: str, position: int | None = None) -> s
     return "\n".join(["---", *lines, "---", "", skill.principle, ""])
 
 
+def check_size(skill: Skill) -> Skill:
+    """Refuse a skill whose file could not be read back."""
+    if len(format_skill_md(skill, "x" * 64, 10**9).encode(errors="backslashreplace")) > MAX_BYTES:
+        raise InputError(f"The skill {skill.id!r} is larger than the limit of {MAX_BYTES // MEGABYTE} MB.")
+    return skill
+
+
 def _is_free_key(key: str) -> bool:
     reserved = key in ("name", "description", "metadata") or key.lower() == "null" or key.startswith(OURS)
     return not reserved and "---" not in key and bool(re.fullmatch(r"[A-Za-z][\w.-]{0,99}", key, re.ASCII))
@@ -169,21 +177,33 @@ def _is_hidden(name: str) -> bool:
 
 
 def read_folders(folder: Path) -> Library:
-    parsed = [
-        (path, *_parse(read_text(path, MAX_BYTES), str(path), path.absolute().parent.name))
-        for path in find_skill_files(folder)
-    ]
-    parsed.sort(key=lambda item: item[2] or len(parsed) + 1)
-    return collect(((str(path), skill) for path, skill, _ in parsed), folder)
+    files = find_skill_files(folder.absolute())
+    return parse_folders(((path, read_text(path, MAX_BYTES)) for path in files), folder)
+
+
+def parse_folders(files: Iterable[tuple[Path, str]], source: object) -> Library:
+    """A library from the paths and texts of SKILL.md files, in the order of the export that wrote them."""
+    parsed = [(path, *_parse(text, str(path), path.parent.name)) for path, text in files]
+    parsed.sort(key=lambda item: item[2] or math.inf)
+    return collect(((str(path), skill) for path, skill, _ in parsed), source)
+
+
+def format_folders(skills: Iterable[Skill]) -> dict[str, str]:
+    """The name of each skill's folder, and the text of its file."""
+    texts: dict[str, str] = {}
+    for position, skill in enumerate(skills, start=1):
+        name = unused(slug(skill.name), texts)
+        texts[name] = format_skill_md(check_size(skill), name, position)
+    return texts
 
 
 def write_folders(skills: Iterable[Skill], folder: Path) -> list[Path]:
     """One folder for each skill. `folder` must hold none of their names, so nothing is overwritten."""
-    named: dict[str, Skill] = {}
-    for skill in skills:
-        named[unused(slug(skill.name), named)] = skill
-    if taken := [name for name in named if (folder / name).exists()]:
+    if folder.is_file():
+        raise InputError(f"{folder}: is a file, and skills are exported to a folder.")
+    texts = format_folders(skills)
+    if taken := [name for name in texts if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]}: already exists. Export to another folder, or remove it.")
-    for position, (name, skill) in enumerate(named.items(), start=1):
-        write_text(folder / name / FILE_NAME, format_skill_md(skill, name, position))
-    return [folder / name for name in named]
+    for name, text in texts.items():
+        write_text(folder / name / FILE_NAME, text)
+    return [folder / name for name in texts]

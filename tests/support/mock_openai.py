@@ -9,7 +9,9 @@ of the chat requests, and `server.headers` their headers.
 """
 
 import json
+import re
 import threading
+import zlib
 from collections.abc import Iterable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -64,6 +66,14 @@ def error(status, message="scripted", retry_after="0.01"):
     return Response(status, {"error": {"message": message}}, {"Retry-After": retry_after})
 
 
+def word_vector(text):
+    """Texts are as similar as their sets of longer words."""
+    vector = [0.0] * 256
+    for word in re.findall(r"\w{4,}", text.lower()) or [""]:
+        vector[zlib.crc32(word.encode()) % 256] = 1.0
+    return vector
+
+
 class MockOpenAI(ThreadingHTTPServer):
     request_queue_size = 256
 
@@ -86,7 +96,7 @@ class MockOpenAI(ThreadingHTTPServer):
             return error(404, "no such model")
         if path == "/v1/embeddings":
             texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
-            rows = [[text.count(letter) + 0.1 for letter in "etaoinsh"] for text in texts]
+            rows = [word_vector(text) for text in texts]
             data = [{"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows)]
             return Response(body={"object": "list", "model": self.model, "data": data})
         with self._lock:

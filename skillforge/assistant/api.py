@@ -1,0 +1,142 @@
+"""The routes behind the web UI: a user's skills, their versions, and feedback."""
+
+import difflib
+import json
+import re
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, StrictBool
+
+from skillforge.assistant.access import Access
+from skillforge.assistant.proxy import json_object, read_body
+from skillforge.assistant.sdk import Assistant
+from skillforge.assistant.store import SHARED, NotFound
+from skillforge.assistant.transfer import from_upload, to_zip
+from skillforge.core.config import validate
+from skillforge.skills.entries import make_skill
+from skillforge.skills.library_file import library_to_dict, skill_to_dict
+from skillforge.skills.skill import Skill
+
+EDITABLE = ("name", "principle", "when_to_apply", "triggers", "tags", "examples")
+SEARCH_RESULTS = 30
+MAX_DIFFED_WORDS = 4000
+
+
+class Rating(BaseModel):
+    reply: str
+    good: StrictBool
+
+
+def api_routes(assistant: Assistant, access: Access) -> APIRouter:
+    store = assistant.store
+
+    async def current_user(request: Request) -> str:
+        return access.user(request.headers)
+
+    User = Annotated[str, Depends(current_user)]
+    Body = Annotated[bytes, Depends(read_body)]
+    routes = APIRouter(prefix="/api", dependencies=[Depends(current_user)])
+
+    @routes.get("/status")
+    def status(user: User) -> Any:
+        return {
+            "user": user,
+            "model": assistant.config.upstream.model,
+            "local": assistant.config.upstream.base_url is None,
+            "waiting": assistant.lessons.waiting(user),
+            "events": store.events(user),
+        }
+
+    @routes.get("/skills")
+    def skills(user: User, q: str = "") -> Any:
+        own, shared = store.library(user), store.library(SHARED)
+        listed = [*own, *(skill for skill in shared if skill.id not in own)]
+        if q.strip():
+            listed = [match.skill for match in assistant.retriever.search(user, q, SEARCH_RESULTS)]
+        return {
+            "skills": [skill_to_dict(skill) | {"shared": skill.id not in own} for skill in listed],
+            "deleted": [skill_to_dict(skill) for skill in store.deleted(user) if skill.id not in shared],
+            "problems": list(store.shelf(user).problems.values()),
+        }
+
+    @routes.post("/skills")
+    def create(user: User, body: Body) -> Any:
+        return skill_to_dict(store.add(user, make_skill(_editable(json_object(body)), "The skill")))
+
+    @routes.get("/skill")
+    def show(user: User, id: str) -> Any:
+        shelf = store.holder(user, id)
+        versions = store.history(user, id)
+        return skill_to_dict(shelf.last_known(id) or versions[-1].skill) | {
+            "shared": shelf is store.shelf(SHARED),
+            "deleted": id not in shelf.skills,
+            "versions": [{"version": v.skill.version, "cause": v.cause, "time": v.time} for v in versions],
+        }
+
+    @routes.put("/skill")
+    def edit(user: User, id: str, body: Body) -> Any:
+        current, sent = store.get(user, id), json_object(body)
+        text = make_skill(_editable(skill_to_dict(current) | sent), "The skill")
+        changes = {field: getattr(text, field) for field in EDITABLE}
+        version = str(sent.get("version", current.version))
+        return skill_to_dict(store.edit(user, replace(current, **changes, version=version)))
+
+    @routes.delete("/skill", status_code=204)
+    def delete(user: User, id: str) -> None:
+        store.delete(user, id)
+
+    @routes.post("/restore")
+    def restore(user: User, id: str, version: str) -> Any:
+        return skill_to_dict(store.restore(user, id, version))
+
+    @routes.get("/diff")
+    def diff(user: User, id: str, old: str, new: str) -> Any:
+        versions = {each.skill.version: each.skill for each in store.history(user, id)}
+        if missing := {old, new} - versions.keys():
+            raise NotFound(f"The skill {id!r} has no version {missing.pop()!r}.")
+        return word_diff(_as_page(versions[old]), _as_page(versions[new]))
+
+    @routes.post("/feedback")
+    def feedback(user: User, body: Body) -> Any:
+        rating = validate(Rating, json_object(body), "The feedback")
+        rated = assistant.feedback(rating.reply.encode(errors="replace").decode(), rating.good, user)
+        return {"skills": [skill_to_dict(skill) for skill in rated]}
+
+    @routes.post("/import")
+    def upload(user: User, name: str, body: Body) -> Any:
+        library = from_upload(name, body)
+        return {"read": len(library), "changed": store.import_skills(user, library)}
+
+    @routes.get("/export")
+    def download(user: User, format: Literal["zip", "json"] = "zip") -> Response:
+        library = store.library(user)
+        content = to_zip(library) if format == "zip" else json.dumps(library_to_dict(library), indent=2)
+        name = "skills.zip" if format == "zip" else "library.json"
+        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+        return Response(content, headers=headers, media_type=f"application/{format}")
+
+    return routes
+
+
+def _editable(fields: dict[str, Any]) -> dict[str, Any]:
+    return {field: fields[field] for field in EDITABLE if field in fields}
+
+
+def _as_page(skill: Skill) -> str:
+    lists = [f"{field}: {'; '.join(items)}" for field in EDITABLE[3:] if (items := getattr(skill, field))]
+    return "\n".join([skill.name, f"when: {skill.when_to_apply}", *lists, "", skill.principle])
+
+
+def word_diff(old: str, new: str) -> list[tuple[str, str]]:
+    """Pieces marked same, removed or added. Long texts go by lines, since the cost is quadratic."""
+    before, after = (re.findall(r"\s+|[A-Za-z0-9À-ɏ']+|\S", text) for text in (old, new))
+    by_words = len(before) + len(after) <= MAX_DIFFED_WORDS
+    if not by_words:
+        before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    pieces = []
+    for change, a, b, c, d in difflib.SequenceMatcher(None, before, after, not by_words).get_opcodes():
+        removed, added = "".join(before[a:b]), "".join(after[c:d])
+        pieces += [("same", added)] if change == "equal" else [("removed", removed), ("added", added)]
+    return [piece for piece in pieces if piece[1]]

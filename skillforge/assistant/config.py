@@ -1,0 +1,84 @@
+"""The settings of `learn`, `serve` and the SDK."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from skillforge.core.config import Section
+from skillforge.forge.config import ForgeConfig
+from skillforge.llm.config import ChatConfig
+from skillforge.model.embedder import DEFAULT_EMBEDDER
+
+ROLES = ("rewrite", "extract", "judge", "merge")
+
+
+class Retrieval(Section):
+    top_k: int = Field(1, ge=1)
+    threshold: float = Field(0.4, ge=0, le=1)
+    dense_weight: float = Field(0.9, ge=0, le=1)
+    rewrite: bool = True
+
+
+class Learning(Section):
+    enabled: bool = True
+    neighbours: int = Field(5, ge=1)
+    related_from: float = Field(0.4, ge=0, le=1)
+    """The judge sees only skills at least this similar to the candidate."""
+    twin_from: float = Field(0.8, ge=0, le=1)
+    """A candidate this similar to a skill is merged into it, even if the judge would add it."""
+    turn_chars: int = Field(2000, ge=100, le=10_000)
+
+
+class Lifecycle(Section):
+    """The forge's thresholds, with counts that suit a person who rates a reply now and then."""
+
+    promote_uses: int = Field(3, ge=1)
+    retire_uses: int = Field(5, ge=1)
+    stable_uses: int = Field(10, ge=1)
+    retire_below: float = Field(0.4, ge=0, le=1)
+    demote_below: float = Field(0.5, ge=0, le=1)
+    stable_from: float = Field(0.7, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _thresholds_in_order(self) -> Self:
+        if not self.retire_below < self.demote_below < self.stable_from:
+            raise ValueError("retire_below < demote_below < stable_from must hold")
+        return self
+
+    def for_forge(self) -> ForgeConfig:
+        return ForgeConfig(
+            **self.model_dump(exclude={"retire_uses"}),
+            retire_seed_uses=self.retire_uses,
+            retire_child_uses=self.retire_uses,
+            warmup_uses=1,
+        )
+
+
+class AssistantConfig(Section):
+    upstream: ChatConfig = ChatConfig()
+    rewrite: ChatConfig = ChatConfig()
+    extract: ChatConfig = ChatConfig()
+    judge: ChatConfig = ChatConfig()
+    merge: ChatConfig = ChatConfig()
+    embed: ChatConfig = ChatConfig(model=DEFAULT_EMBEDDER)
+    retrieval: Retrieval = Retrieval()
+    learning: Learning = Learning()
+    lifecycle: Lifecycle = Lifecycle()
+    keys: dict[str, str] = {}
+    """For each user, the name of the environment variable that holds their key."""
+
+    @model_validator(mode="after")
+    def _servers_have_models(self) -> Self:
+        for name in ("upstream", "embed", *ROLES):
+            section = getattr(self, name)
+            if section.base_url and "model" not in section.model_fields_set:
+                raise ValueError(f"{name}.base_url is set, so {name}.model must name a model of that server")
+        return self
+
+    def role(self, name: str) -> ChatConfig:
+        """A role takes from `upstream` what it does not set, unless it has a server of its own."""
+        own = getattr(self, name).model_dump(exclude_unset=True)
+        inherited: dict[str, Any] = {} if "base_url" in own else self.upstream.model_dump()
+        if name == "rewrite" and (inherited | own).get("base_url"):
+            inherited |= {"timeout": 10, "retries": 0}  # A chat waits for it.
+        return ChatConfig(**inherited | own)

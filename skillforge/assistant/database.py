@@ -1,0 +1,54 @@
+"""The store's journal: one SQLite file, shared by threads and processes."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from skillforge.core.errors import InputError
+from skillforge.core.files import check_version
+
+VERSION = 1
+
+
+class Database:
+    """What is committed survives a kill of the process."""
+
+    def __init__(self, path: Path, tables: str) -> None:
+        self._lock = threading.RLock()
+        try:
+            self._connection = sqlite3.connect(
+                path, timeout=60, isolation_level=None, check_same_thread=False
+            )
+            self._connection.row_factory = sqlite3.Row
+            check_version(self.rows("PRAGMA user_version")[0][0] or VERSION, VERSION, path)
+            self._connection.executescript(
+                f"PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; "
+                f"BEGIN IMMEDIATE; {tables}; PRAGMA user_version={VERSION}; COMMIT"
+            )
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{path}: cannot be opened: {error}.") from error
+
+    def rows(self, sql: str, *values: Any) -> list[sqlite3.Row]:
+        with self._lock:
+            return self._connection.execute(sql, values).fetchall()
+
+    def row(self, sql: str, *values: Any) -> sqlite3.Row | None:
+        return next(iter(self.rows(sql, *values)), None)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Excludes every other writer, in this process or another. An inner one joins the outer."""
+        with self._lock:
+            if self._connection.in_transaction:
+                yield
+                return
+            self._connection.execute("BEGIN IMMEDIATE")
+            with self._connection:
+                yield
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()

@@ -1,0 +1,99 @@
+"""Lessons, the user's turns that are yet to be learned from, and the queue that keeps them."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from skillforge.assistant.database import Database
+from skillforge.assistant.messages import clip
+from skillforge.assistant.redaction import redact
+from skillforge.assistant.store import owner_of
+
+NEW_TURNS = 12
+EARLIER_TURNS = 3
+MAX_TRIES = 12
+MAX_WAIT = 3600
+FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Lesson:
+    key: str
+    """Names the user and every turn of the chat up to here."""
+    user: str | None
+    turns: Sequence[str]
+    """Redacted and clipped."""
+    earlier: int
+    """How many of the first turns were learned from before, and are only context."""
+
+
+def sanitise(turn: str, limit: int) -> str:
+    # A secret that the first cut splits falls in the part that the second removes.
+    return clip(redact(clip(turn, limit + 20_000)), limit)
+
+
+class Lessons:
+    def __init__(self, database: Database, turn_chars: int) -> None:
+        self._database = database
+        self._turn_chars = turn_chars
+
+    def unlearned(self, user: str | None, turns: Sequence[str]) -> list[Lesson]:
+        """Clients send the whole chat with every turn. Only what follows the part seen before is new."""
+        running, keys = hashlib.sha256(owner_of(user).encode()), []
+        for turn in turns:
+            running.update(json.dumps(turn).encode())
+            keys.append(running.hexdigest())
+        query = "SELECT 1 FROM lessons WHERE key=? AND outcome IS NOT ?"
+        seen = next(
+            (n for n in range(len(turns), 0, -1) if self._database.row(query, keys[n - 1], FAILED)), 0
+        )
+        lessons = []
+        for start in range(seen, len(turns), NEW_TURNS):
+            first, end = max(0, start - EARLIER_TURNS), min(start + NEW_TURNS, len(turns))
+            clean = [sanitise(turn, self._turn_chars) for turn in turns[first:end]]
+            lessons.append(Lesson(keys[end - 1], user, clean, start - first))
+        return lessons
+
+    def enqueue(self, user: str, turns: Sequence[str]) -> None:
+        with self._database.transaction():
+            for lesson in self.unlearned(user, turns):
+                values = lesson.key, user, json.dumps(asdict(lesson)), time.time()
+                self._database.rows("REPLACE INTO lessons VALUES (?, ?, ?, NULL, 0, ?)", *values)
+
+    def next_due(self) -> Lesson | None:
+        """The oldest lesson of some user. A later wish must not overtake the one that it corrects."""
+        row = self._database.row(
+            "SELECT min(rowid) AS first, lesson, due FROM lessons WHERE outcome IS NULL "
+            "GROUP BY user HAVING due <= ? ORDER BY first LIMIT 1",
+            time.time(),
+        )
+        return Lesson(**json.loads(row["lesson"])) if row else None
+
+    def waiting(self, user: str) -> int:
+        return self._database.rows("SELECT count(*) FROM lessons WHERE outcome IS NULL AND user=?", user)[0][
+            0
+        ]
+
+    def postpone(self, lesson: Lesson) -> int:
+        """Wait twice as long as last time, or give up after `MAX_TRIES`. Gives the tries so far."""
+        with self._database.transaction():
+            row = self._database.row("SELECT tries FROM lessons WHERE key=? AND outcome IS NULL", lesson.key)
+            tries = row["tries"] + 1 if row else 0
+            due = time.time() + min(2**tries, MAX_WAIT)
+            self._database.rows("UPDATE lessons SET tries=?, due=? WHERE key=?", tries, due, lesson.key)
+            if tries >= MAX_TRIES:
+                self.finish(lesson, FAILED)
+        return tries
+
+    def is_finished(self, lesson: Lesson) -> bool:
+        return bool(
+            self._database.row("SELECT 1 FROM lessons WHERE key=? AND outcome != ?", lesson.key, FAILED)
+        )
+
+    def finish(self, lesson: Lesson, outcome: str) -> None:
+        """Keeps the key, and drops the text."""
+        self._database.rows(
+            "REPLACE INTO lessons VALUES (?, ?, NULL, ?, 0, 0)", lesson.key, lesson.user, outcome
+        )

@@ -1,0 +1,181 @@
+"""The assistant as one object: answer with skills, learn from chats, take feedback."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from skillforge.assistant import feedback, prompts
+from skillforge.assistant.config import ROLES, AssistantConfig
+from skillforge.assistant.learning import Learner, Outcome
+from skillforge.assistant.lessons import Lessons, sanitise
+from skillforge.assistant.messages import clip, inject, user_turns
+from skillforge.assistant.retrieval import Match, Retriever
+from skillforge.assistant.store import DEFAULT_USER, Store, owner_of
+from skillforge.assistant.vectors import VectorCache, open_embedder
+from skillforge.core.config import unknown, validate
+from skillforge.core.errors import InputError, SkillForgeError
+from skillforge.core.protocols import ChatModel, ChatRequest, Embedder, Message
+from skillforge.llm.replies import UnusableReply, parse_reply
+from skillforge.model.chat import open_chat
+from skillforge.skills.skill import Skill
+
+log = logging.getLogger(__name__)
+
+QUERY_CHARS = 600
+REWRITTEN_TURNS = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    """What `Assistant.feedback` takes."""
+    text: str
+    skills: tuple[Skill, ...]
+    learned: tuple[Outcome, ...] = ()
+
+
+class Assistant:
+    """`models` replaces the configured model of a role: chat, rewrite, extract, judge or merge."""
+
+    def __init__(
+        self,
+        store: Path | str,
+        config: AssistantConfig | Mapping[str, Any] | None = None,
+        *,
+        models: Mapping[str, ChatModel] | None = None,
+        embedder: Embedder | None = None,
+    ) -> None:
+        self.config = config = validate(AssistantConfig, config or {}, "config")
+        self.models = _open_models(config, models or {})
+        self.embedder = embedder or open_embedder(config.embed)
+        self.store = Store(store)
+        self._vectors = VectorCache(self.store.folder / "vectors.sqlite3", self.embedder)
+        self.retriever = Retriever(self.store, self._vectors, config.retrieval)
+        self.lessons = Lessons(self.store.database, config.learning.turn_chars)
+        self.learner = Learner(self.store, self.lessons, self.retriever, self.models, config.learning)
+        # Each step of a tool loop repeats the user's turns.
+        self._rewrite = lru_cache(256)(self._rewrite_query)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._vectors.close()
+        self.store.close()
+
+    def chat(self, messages: str | Sequence[Message], user: str = DEFAULT_USER) -> Answer:
+        """Answer with the user's skills, then learn from their turns. Failing to learn fails no chat."""
+        messages = _as_messages(messages)
+        shown = self.retrieve(messages, user)
+        skills = tuple(match.skill for match in shown)
+        reply = self.models["chat"].chat([ChatRequest(inject(messages, skills))])[0]
+        if isinstance(reply, Exception):
+            raise reply
+        reply_id = feedback.record_reply(self.store, user, shown)
+        try:
+            learned = self.learn(messages, user) if self.config.learning.enabled else []
+        except SkillForgeError as error:
+            learned = [Outcome("failed", str(error))]
+        return Answer(reply_id, reply.text, skills, tuple(learned))
+
+    def retrieve(self, messages: str | Sequence[Message], user: str = DEFAULT_USER) -> list[Match]:
+        """The skills that a reply to these messages would be shown."""
+        if not self.retriever.has_skills(user):
+            return []
+        turns = user_turns(_as_messages(messages))
+        queries = [clip(turn, QUERY_CHARS) for turn in turns[-1:]]
+        if len(turns) > 1:
+            recent = tuple(sanitise(turn, QUERY_CHARS) for turn in turns[-REWRITTEN_TURNS:])
+            queries.append(self._rewrite(recent) if self.config.retrieval.rewrite else _joined(recent))
+        return self.retriever.select(user, queries)
+
+    def _rewrite_query(self, turns: tuple[str, ...]) -> str:
+        reply = self.models["rewrite"].chat([prompts.rewrite(turns)])[0]
+        try:
+            if isinstance(reply, Exception):
+                raise UnusableReply(str(reply))
+            return clip(parse_reply(reply, prompts.Rewrite).query, QUERY_CHARS)
+        except UnusableReply as error:
+            log.warning("Searching with the user's own words, since the query was not rewritten: %s", error)
+            return _joined(turns)
+
+    def learn(self, messages: str | Sequence[Message], user: str | None = DEFAULT_USER) -> list[Outcome]:
+        """Learn from the turns of this chat that are new. With `user=None`, into the shared store."""
+        return list(self.learner.learn(self.lessons.unlearned(user, user_turns(_as_messages(messages)))))
+
+    def feedback(self, reply_id: str, good: bool, user: str = DEFAULT_USER) -> list[Skill]:
+        return feedback.rate(self.store, user, reply_id, bool(good), self.config.lifecycle.for_forge())
+
+
+class BackgroundLearner:
+    """Works through the store's queue, also what an earlier process left in it."""
+
+    def __init__(self, assistant: Assistant) -> None:
+        self._assistant = assistant
+        self._wake = threading.Event()
+        self._stopped = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._work, daemon=True, name="learner").start()
+
+    def submit(self, user: str, messages: Sequence[Message]) -> None:
+        self._assistant.lessons.enqueue(user, user_turns(messages))
+        self._wake.set()
+
+    def stop(self) -> None:
+        """Does not wait. A lesson in hand stays in the queue until it is committed."""
+        self._stopped = True
+        self._wake.set()
+
+    def _work(self) -> None:
+        while not self._stopped:
+            self._wake.clear()
+            try:
+                busy = self._learn_next()
+            except Exception as error:
+                busy = False
+                log.warning("The learning queue is out of reach: %s", error)
+            if not busy:
+                self._wake.wait(1)
+
+    def _learn_next(self) -> bool:
+        assistant = self._assistant
+        lesson = assistant.lessons.next_due()
+        if lesson is None:
+            return False
+        try:
+            list(assistant.learner.learn([lesson]))
+        except Exception as error:
+            log.warning("Learning failed, and will be tried again: %s", error)
+            if assistant.lessons.postpone(lesson) == 1:
+                assistant.store.note(owner_of(lesson.user), "postponed", None, str(error))
+        return True
+
+
+def _open_models(config: AssistantConfig, given: Mapping[str, ChatModel]) -> dict[str, ChatModel]:
+    """Roles with equal settings share a model, so that a local one is loaded once."""
+    settings = {"chat": config.upstream} | {role: config.role(role) for role in ROLES}
+    for role in given.keys() - settings.keys():
+        raise InputError(f"models: {unknown('role', role, settings)}.")
+    opened: dict[str, ChatModel] = {}
+    models = dict(given)
+    for role in settings.keys() - given.keys():
+        key = settings[role].model_dump_json()
+        models[role] = opened[key] = opened.get(key) or open_chat(settings[role])
+    return models
+
+
+def _as_messages(messages: str | Sequence[Message]) -> Sequence[Message]:
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def _joined(turns: Sequence[str]) -> str:
+    """The latest first, since an embedder reads only the start of a long text."""
+    return clip("\n".join(reversed(turns)), 2 * QUERY_CHARS)

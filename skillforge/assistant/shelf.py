@@ -1,0 +1,236 @@
+"""One owner's skills: SKILL.md folders that people may edit, kept in step with the journal.
+
+A change is committed to the journal first and written to its file second, so a kill between the two
+loses nothing. A file that holds neither what we last wrote nor what we are about to was edited by hand.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from skillforge.assistant.database import Database
+from skillforge.core.errors import InputError
+from skillforge.core.files import read_text, write_text
+from skillforge.skills.entries import slug, unused
+from skillforge.skills.library_file import skill_to_dict
+from skillforge.skills.skill import Skill, State
+from skillforge.skills.skill_md import FILE_NAME, MAX_BYTES, format_skill_md, parse_skill_md
+
+log = logging.getLogger(__name__)
+
+TABLES = """
+CREATE TABLE IF NOT EXISTS skills (
+    owner, id, folder, skill, deleted, digest, unwritten, PRIMARY KEY (owner, id));
+CREATE INDEX IF NOT EXISTS skills_by_folder ON skills (owner, folder);
+CREATE INDEX IF NOT EXISTS skills_unwritten ON skills (owner) WHERE unwritten;
+CREATE TABLE IF NOT EXISTS versions (number INTEGER PRIMARY KEY, owner, id, skill, cause, time);
+CREATE INDEX IF NOT EXISTS versions_by_skill ON versions (owner, id)
+"""
+MAX_SCAN_SHARE = 0.05
+"""The share of time that looking for edits may take while chats keep coming."""
+
+
+def encode(skill: Skill) -> str:
+    return json.dumps(skill_to_dict(skill))
+
+
+def decode(text: str) -> Skill:
+    fields = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text).items()
+    }
+    return Skill(**fields | {"state": State(fields["state"])})  # type: ignore[arg-type]
+
+
+def revised(current: Skill, text: Skill) -> Skill:
+    """`current` with new wording and the next version. New wording gives a retired skill a new trial."""
+    kept = {
+        name: getattr(current, name) for name in ("id", "state", "uses", "successes", "generation", "parent")
+    }
+    skill = replace(text, **kept, version=current.version)
+    if skill == current:
+        return current
+    if current.state is State.RETIRED:
+        skill = replace(skill, state=State.TRIAL, uses=0, successes=0)
+    return replace(skill, version=next_version(current.version))
+
+
+def next_version(version: str) -> str:
+    last = re.fullmatch(r"(.*?)(\d{1,9})", version, re.ASCII | re.DOTALL)
+    return f"{last[1]}{int(last[2]) + 1}" if last else f"{version}.1"
+
+
+class Shelf:
+    def __init__(self, database: Database, folder: Path, owner: str) -> None:
+        self.folder = folder
+        self.owner = owner
+        self.skills: dict[str, Skill] = {}
+        """Replaced whole at each change, so a reader needs no lock."""
+        self.problems: dict[str, str] = {}
+        """Why a folder could not be read. Its last good version stays in use."""
+        self._database = database
+        self._seen: dict[str, tuple[int, ...]] | None = None
+        self._ids: dict[str, str] = {}
+        self._next_scan = 0.0
+
+    def path(self, skill_id: str) -> Path:
+        row = self._database.row("SELECT folder FROM skills WHERE owner=? AND id=?", self.owner, skill_id)
+        return self.folder / (row["folder"] if row else "") / FILE_NAME
+
+    def last_known(self, skill_id: str) -> Skill | None:
+        """The skill, even if it is deleted."""
+        row = self._database.row("SELECT skill FROM skills WHERE owner=? AND id=?", self.owner, skill_id)
+        return decode(row["skill"]) if row else None
+
+    def free_name(self, name: str, avoid: Iterable[str] = ()) -> str:
+        """A name that is no folder and no id, of a deleted skill either."""
+        stem = slug(name)
+        rows = self._database.rows(
+            "SELECT id, folder FROM skills WHERE owner=?1 AND (id GLOB ?2 OR folder GLOB ?2)",
+            self.owner,
+            f"{stem}*",
+        )
+        taken = {used for row in rows for used in row} | set(avoid)
+        while os.path.lexists(self.folder / (free := unused(stem, taken))):
+            taken.add(free)
+        return free
+
+    def put(
+        self, skill: Skill, cause: str | None, *, folder: str | None = None, deleted: bool = False
+    ) -> None:
+        """Journal a change, which the next `sync` writes out. With a `cause`, it is kept as a version."""
+        row = self._database.row("SELECT * FROM skills WHERE owner=? AND id=?", self.owner, skill.id)
+        folder = folder or (row["folder"] if row else self.free_name(skill.name))
+        values = self.owner, skill.id, folder, encode(skill), deleted, row["digest"] if row else None
+        self._database.rows("REPLACE INTO skills VALUES (?, ?, ?, ?, ?, ?, 1)", *values)
+        if cause:
+            version = self.owner, skill.id, encode(skill), cause, time.time()
+            self._database.rows("INSERT INTO versions VALUES (NULL, ?, ?, ?, ?, ?)", *version)
+
+    def glance(self) -> None:
+        """`sync`, unless the shelf is so large that looking again so soon would slow the chats."""
+        if time.monotonic() >= self._next_scan:
+            self.sync()
+
+    def sync(self) -> None:
+        """Take in edits, and write out what the journal holds."""
+        started = time.monotonic()
+        found = self._scan()
+        self._next_scan = started + min((time.monotonic() - started) / MAX_SCAN_SHARE, 1.0)
+        if found == self._seen and not self._unwritten():
+            return
+        with self._database.transaction():
+            seen, self._seen = self._seen, None  # After an error, everything is looked at again.
+            found = self._scan()
+            if seen is None:
+                rows = self._database.rows(
+                    "SELECT folder FROM skills WHERE owner=? AND NOT deleted", self.owner
+                )
+                seen = dict.fromkeys([*self._ids, *(row["folder"] for row in rows)], ())
+            changed = {name for name in found.keys() | seen.keys() if found.get(name) != seen.get(name)}
+            touched = changed | self._unwritten()
+            # Missing folders go first, so that a renamed one finds its id free.
+            for name in sorted(touched, key=lambda name: (name in found, name)):
+                self._take_in(name)
+            for name in self._unwritten():
+                self._write_out(name)
+                touched.add(name)
+            self._reload(touched)
+            self._seen = found
+
+    def _scan(self) -> dict[str, tuple[int, ...]]:
+        found: dict[str, tuple[int, ...]] = {}
+        with suppress(FileNotFoundError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                try:
+                    status = os.lstat(f"{entry.path}/{FILE_NAME}")
+                except OSError:
+                    continue
+                if not entry.name.startswith("."):
+                    found[entry.name] = status.st_mtime_ns, status.st_size, status.st_ino
+        return found
+
+    def _unwritten(self) -> set[str]:
+        rows = self._database.rows("SELECT folder FROM skills WHERE owner=? AND unwritten", self.owner)
+        return {row["folder"] for row in rows}
+
+    def _take_in(self, name: str) -> None:
+        if Path(name).name != name or name.startswith("."):
+            raise InputError(f"{self.folder}: the journal names a folder outside it.")
+        path = self.folder / name / FILE_NAME
+        row = self._database.row("SELECT * FROM skills WHERE owner=? AND folder=?", self.owner, name)
+        current = decode(row["skill"]) if row else None
+        known_problem = self.problems.pop(name, None)
+        try:
+            if path.is_symlink() or path.parent.is_symlink():
+                raise InputError(f"{path}: is a link, which could lead out of the store. Copy it in.")
+            if not path.exists():
+                if row and current and row["digest"] and not row["deleted"]:
+                    self.put(current, None, deleted=True)
+                return
+            text = read_text(path, MAX_BYTES)
+            if row and current and (_digest(text) == row["digest"] or text == format_skill_md(current, name)):
+                return
+            edited = parse_skill_md(text, str(path), name)
+        except InputError as error:
+            self.problems[name] = str(error)
+            if str(error) != known_problem:
+                log.warning("%s", error)
+            return
+        if current:
+            skill = revised(current, edited)
+            self.put(skill, None if skill == current else "edited by hand")
+        else:
+            self._adopt(edited, name)
+
+    def _adopt(self, skill: Skill, name: str) -> None:
+        """A folder that someone put here: new, or copied, or renamed."""
+        if name != slug(name, 64):
+            (self.folder / name).rename(self.folder / (name := self.free_name(name)))
+        wanted = skill.id or name
+        row = self._database.row("SELECT * FROM skills WHERE owner=? AND id=?", self.owner, wanted)
+        if row and row["deleted"]:
+            skill = revised(decode(row["skill"]), skill)
+        else:
+            skill = replace(skill, id=self.free_name(name) if row else wanted)
+        self.put(skill, "added by hand", folder=name)
+
+    def _write_out(self, name: str) -> None:
+        path = self.folder / name / FILE_NAME
+        row = self._database.rows("SELECT * FROM skills WHERE owner=? AND folder=?", self.owner, name)[0]
+        if self.problems.pop(name, None):
+            # Someone's unfinished edit, or a link: set aside, not overwritten.
+            obstacle = path.parent if path.parent.is_symlink() else path
+            obstacle.rename(obstacle.with_name(f".{obstacle.name}.{time.time_ns()}.unreadable"))
+        digest = None
+        if row["deleted"]:
+            path.unlink(missing_ok=True)
+            with suppress(OSError):  # Scripts that came with the skill stay.
+                path.parent.rmdir()
+        else:
+            text = format_skill_md(decode(row["skill"]), name)
+            write_text(path, text)
+            digest = _digest(text)
+        self._database.rows(
+            "UPDATE skills SET digest=?, unwritten=0 WHERE owner=? AND id=?", digest, self.owner, row["id"]
+        )
+
+    def _reload(self, names: set[str]) -> None:
+        gone = {self._ids.pop(name, None) for name in names}
+        skills = {skill_id: skill for skill_id, skill in self.skills.items() if skill_id not in gone}
+        for name in names:
+            query = "SELECT id, skill FROM skills WHERE owner=? AND folder=? AND NOT deleted"
+            if row := self._database.row(query, self.owner, name):
+                self._ids[name], skills[row["id"]] = row["id"], decode(row["skill"])
+        if skills != self.skills:
+            self.skills = dict(sorted(skills.items()))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()

@@ -1,0 +1,206 @@
+"""The folder that holds every user's skills and the shared ones, with their history."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from skillforge.assistant import shelf
+from skillforge.assistant.database import Database
+from skillforge.assistant.shelf import Shelf, decode, next_version, revised
+from skillforge.core.errors import InputError
+from skillforge.skills.entries import slug
+from skillforge.skills.library import Library
+from skillforge.skills.skill import Skill, State
+from skillforge.skills.skill_md import check_size
+
+DEFAULT_USER = "default"
+SHARED = None
+"""In place of a user: the skills that everyone is served."""
+MAX_USER_CHARS = 256
+TABLES = f"""{shelf.TABLES};
+CREATE TABLE IF NOT EXISTS events (number INTEGER PRIMARY KEY, owner, time, kind, id, summary);
+CREATE INDEX IF NOT EXISTS events_by_owner ON events (owner, number);
+CREATE TABLE IF NOT EXISTS lessons (key PRIMARY KEY, user, lesson, outcome, tries, due);
+CREATE INDEX IF NOT EXISTS lessons_waiting ON lessons (due) WHERE outcome IS NULL;
+CREATE TABLE IF NOT EXISTS replies (id PRIMARY KEY, owner, time, shown, good);
+CREATE INDEX IF NOT EXISTS replies_by_time ON replies (time)
+"""
+
+
+class NotFound(InputError):
+    """No such skill, version or reply for this user, whether or not another user has one."""
+
+
+class Conflict(InputError):
+    """The skill changed after it was read."""
+
+
+@dataclass(frozen=True)
+class Version:
+    skill: Skill
+    cause: str
+    time: float
+
+
+def owner_of(user: str | None) -> str:
+    """The user's folder. Any id gives one plain name of its own, also where file names ignore case."""
+    if user is SHARED:
+        return "shared"
+    if not user.strip() or len(user) > MAX_USER_CHARS or not user.isprintable():
+        raise InputError(f"A user id has 1 to {MAX_USER_CHARS} printable characters.")
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", user):
+        return f"users/{user}"
+    return f"users/{slug(user, 32)}.{hashlib.sha256(user.encode()).hexdigest()[:24]}"
+
+
+class Store:
+    """A user sees their own skills and the shared ones. Their own hides a shared one with the same id."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder).expanduser()
+        if self.folder.is_file():
+            raise InputError(f"{self.folder}: a store is a folder, and this is a file.")
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.database = Database(self.folder / "journal.sqlite3", TABLES)
+        self._shelves: dict[str, Shelf] = {}
+        for row in self.database.rows("SELECT DISTINCT owner FROM skills WHERE unwritten"):
+            self.shelf_at(row["owner"]).sync()
+
+    def shelf(self, user: str | None) -> Shelf:
+        return self.shelf_at(owner_of(user))
+
+    def shelf_at(self, owner: str) -> Shelf:
+        if not re.fullmatch(r"shared|users/[a-z0-9][a-z0-9_.-]*", owner):
+            raise InputError(f"{self.folder}: its journal names a folder outside the store.")
+        if owner not in self._shelves:
+            self._shelves.setdefault(owner, Shelf(self.database, self.folder / owner, owner))
+        return self._shelves[owner]
+
+    @contextmanager
+    def changing(self, *shelves: Shelf) -> Iterator[None]:
+        """One atomic change, made to shelves that are up to date."""
+        for each in shelves:
+            each.sync()
+        with self.database.transaction():
+            for each in shelves:
+                each.sync()
+            yield
+        for each in shelves:
+            each.sync()
+
+    def library(self, user: str | None = DEFAULT_USER) -> Library:
+        """The user's own skills, or with `None` the shared ones."""
+        own = self.shelf(user)
+        own.sync()
+        return Library(own.skills.values())
+
+    def holder(self, user: str | None, skill_id: str) -> Shelf:
+        """The shelf whose skill of this id the user sees. Failing that, the one that deleted it."""
+        own, shared = self.shelf(user), self.shelf(SHARED)
+        for each in (own, shared):
+            each.sync()
+            if skill_id in each.skills:
+                return each
+        if own.last_known(skill_id):
+            return own
+        raise NotFound(f"There is no skill {skill_id!r}.")
+
+    def get(self, user: str | None, skill_id: str) -> Skill:
+        skill = self.holder(user, skill_id).skills.get(skill_id)
+        if skill is None:
+            raise NotFound(f"The skill {skill_id!r} is deleted. Restore one of its versions.")
+        return skill
+
+    def deleted(self, user: str | None) -> list[Skill]:
+        rows = self.database.rows("SELECT skill FROM skills WHERE owner=? AND deleted", owner_of(user))
+        return [decode(row["skill"]) for row in rows]
+
+    def history(self, user: str | None, skill_id: str) -> list[Version]:
+        """Oldest first."""
+        query = "SELECT * FROM versions WHERE owner=? AND id=? ORDER BY number"
+        rows = self.database.rows(query, self.holder(user, skill_id).owner, skill_id)
+        return [Version(decode(row["skill"]), row["cause"], row["time"]) for row in rows]
+
+    def add(self, user: str | None, skill: Skill, cause: str = "written") -> Skill:
+        """Add a skill under a new id."""
+        own, shared = self.shelf(user), self.shelf(SHARED)
+        with self.changing(own, shared):
+            skill = replace(skill, id=own.free_name(skill.name, avoid=shared.skills))
+            own.put(check_size(skill), cause)
+        return skill
+
+    def edit(self, user: str | None, text: Skill, cause: str = "edited") -> Skill:
+        """Reword the skill with this id and version. A user's edit of a shared skill is their own copy."""
+        own = self.shelf(user)
+        with self.changing(own, self.shelf(SHARED)):
+            current = self.get(user, text.id)
+            if current.version != text.version:
+                raise Conflict(f"{text.id!r} has changed to version {current.version}. Load it again.")
+            skill = revised(current, text)
+            if skill != current:
+                self._keep(own, current, skill, cause)
+        return skill
+
+    def restore(self, user: str | None, skill_id: str, version: str) -> Skill:
+        """Make an earlier wording the newest version. This also brings back a deleted or retired skill."""
+        own = self.shelf(user)
+        with self.changing(own, self.shelf(SHARED)):
+            wanted = {each.skill.version: each.skill for each in self.history(user, skill_id)}.get(version)
+            current = self.holder(user, skill_id).last_known(skill_id)
+            if wanted is None or current is None:
+                raise NotFound(f"The skill {skill_id!r} has no version {version!r}.")
+            skill = replace(revised(current, wanted), version=next_version(current.version))
+            if skill.state is State.RETIRED:
+                skill = replace(skill, state=State.TRIAL, uses=0, successes=0)
+            self._keep(own, current, skill, f"restored from {version}")
+        return skill
+
+    def _keep(self, own: Shelf, current: Skill, skill: Skill, cause: str) -> None:
+        if current.id not in own.skills and current.id in self.shelf(SHARED).skills:
+            own.put(current, "copied from the shared store")
+        own.put(check_size(skill), cause)
+
+    def delete(self, user: str | None, skill_id: str) -> None:
+        """Take the skill out of use. Its versions stay."""
+        own = self.shelf(user)
+        with self.changing(own):
+            skill = self.get(user, skill_id)
+            if skill_id not in own.skills:
+                raise InputError(f"{skill_id!r} is shared, so only the store's owner can delete it.")
+            own.put(skill, None, deleted=True)
+
+    def import_skills(self, user: str | None, skills: Iterable[Skill]) -> int:
+        """Take in skills with their ids and records. A known id gets a new version. Counts the changes."""
+        own, changes = self.shelf(user), 0
+        with self.changing(own):
+            for skill in skills:
+                current = own.last_known(skill.id)
+                if current:
+                    reworded = revised(current, skill)
+                    # A library that comes back from training has the newer record.
+                    skill = replace(
+                        skill if skill.uses >= current.uses else reworded, version=reworded.version
+                    )
+                if skill != own.skills.get(skill.id):
+                    own.put(
+                        check_size(skill),
+                        None if current and current.version == skill.version else "imported",
+                    )
+                    changes += 1
+        return changes
+
+    def note(self, owner: str, kind: str, skill_id: str | None, summary: str) -> None:
+        values = None, owner, time.time(), kind, skill_id, summary
+        self.database.rows("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", *values)
+
+    def events(self, user: str | None, limit: int = 50) -> list[dict[str, object]]:
+        """What was learned, discarded, promoted or retired, newest first."""
+        query = "SELECT time, kind, id, summary FROM events WHERE owner=? ORDER BY number DESC LIMIT ?"
+        return [dict(row) for row in self.database.rows(query, owner_of(user), limit)]
+
+    def close(self) -> None:
+        self.database.close()

@@ -1,0 +1,86 @@
+"""`skillforge learn`: turn chat exports into skills. Running it again goes on where it stopped."""
+
+import argparse
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from skillforge.assistant import Assistant
+
+COLUMNS = ("chats", "add", "merge", "discard", "failed", "skipped")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "chats", type=Path, metavar="CHATS", help="a JSON or JSONL export, or a folder of them"
+    )
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as upstream.model=NAME")
+    parser.add_argument("--store", type=Path, required=True, metavar="DIR", help="the folder of the skills")
+    owner = parser.add_mutually_exclusive_group()
+    owner.add_argument("--user", default="default", metavar="ID", help="whose skills (default: %(default)s)")
+    owner.add_argument("--shared", action="store_true", help="learn skills that every user is served")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings in YAML")
+    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from skillforge.assistant import Assistant, AssistantConfig
+    from skillforge.assistant.chats import chat_files, read_chats
+    from skillforge.assistant.store import owner_of
+    from skillforge.cli.skills import printable
+    from skillforge.core.config import load_config
+
+    # A shell pattern puts further files among the settings.
+    more = [Path(word) for word in args.settings if "=" not in word and Path(word).exists()]
+    config = load_config(
+        AssistantConfig, args.config, [word for word in args.settings if Path(word) not in more]
+    )
+    user = None if args.shared else args.user
+    owner_of(user)
+    files = {file: read_chats(file) for path in (args.chats, *more) for file in chat_files(path)}
+    logging.getLogger("skillforge.assistant.learning").setLevel(logging.WARNING)  # Printed above the bar.
+    with Assistant(args.store, config) as assistant:
+        for model in {assistant.models[role] for role in ("extract", "judge", "merge")}:
+            model.check()  # type: ignore[attr-defined]
+        if config.role("extract").base_url is None:
+            print(
+                f"Learning with {assistant.models['extract'].name}, in this process. A small model learns poorly:"
+            )
+            print("set upstream.base_url and upstream.model to use a larger one.")
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
+            progress.add_task("Chats", total=sum(map(len, files.values())))
+            counts = {str(file): _learn(assistant, user, chats, progress) for file, chats in files.items()}
+        folder, skills = assistant.store.shelf(user).folder, len(assistant.store.library(user))
+    print(*(f"{column:>8}" for column in COLUMNS), " file")
+    for file, row in counts.items():
+        print(*(f"{row[column]:>8}" for column in COLUMNS), "", printable(file))
+    print(f"{skills} skills in {folder}")
+    if any(row["failed"] for row in counts.values()):
+        print("The model's reply was unusable for some chats. Running this again tries those anew.")
+    return {"files": counts, "skills": skills, "folder": str(folder)}
+
+
+def _learn(
+    assistant: "Assistant", user: str | None, chats: list[list[str]], progress: "Progress"
+) -> dict[str, int]:
+    counts = Counter(chats=len(chats))
+    size = assistant.config.role("extract").concurrency
+    for start in range(0, len(chats), size):
+        batch = [assistant.lessons.unlearned(user, turns) for turns in chats[start : start + size]]
+        counts["skipped"] += batch.count([])
+        outcomes = assistant.learner.learn([lesson for lessons in batch for lesson in lessons])
+        for lessons in batch:
+            for _, outcome in zip(lessons, outcomes, strict=False):
+                counts[outcome.action] += 1
+                if outcome.action != "discard":
+                    progress.console.print(str(outcome))
+            progress.advance(progress.task_ids[0])
+    return {column: counts[column] for column in COLUMNS}

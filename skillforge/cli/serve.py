@@ -1,0 +1,79 @@
+"""`skillforge serve`: the OpenAI-compatible proxy and its web UI."""
+
+import argparse
+import logging
+import socket
+from pathlib import Path
+
+from skillforge.core.errors import InputError, ModelUnavailable
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="such as upstream.base_url=URL upstream.model=NAME"
+    )
+    parser.add_argument("--store", type=Path, required=True, metavar="DIR", help="the folder of the skills")
+    parser.add_argument("--port", type=int, default=8765, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs keys (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--user", default="default", metavar="ID", help="the user of a request that names none"
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings in YAML")
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        import uvicorn
+
+        from skillforge.assistant.server import create_app
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error.name} is missing. Run: pip install 'skillforge-rl[serve]'") from None
+    from skillforge.assistant import Assistant, AssistantConfig
+    from skillforge.assistant.access import Access
+    from skillforge.core.config import load_config
+
+    config = load_config(AssistantConfig, args.config, args.settings)
+    Access(config.keys, args.user).check_address(args.host)
+    with _bind(args.host, args.port) as listener:
+        assistant = Assistant(args.store, config)
+        app = create_app(assistant, args.user)
+        if config.upstream.base_url is None:
+            assistant.models["chat"].check()  # type: ignore[attr-defined]
+            log.warning(
+                "No upstream is set, so %s answers and learns in this process. A small model is poor at both: "
+                "set upstream.base_url and upstream.model.",
+                config.upstream.model,
+            )
+        try:  # Load the embedder and index the skills now, not in the first chat.
+            assistant.embedder.embed(["ready"])
+            for user in config.keys or [args.user]:
+                assistant.retrieve("ready", user)
+        except ModelUnavailable as error:
+            log.warning("Chats will go without skills until this is mended: %s", error)
+        listener.listen(2048)
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        address = f"http://{host}:{listener.getsockname()[1]}"
+        log.info("Web UI: %s\nBase URL for OpenAI clients: %s/v1\nSkills: %s", address, address, args.store)
+        settings = uvicorn.Config(
+            app, log_level="warning", timeout_graceful_shutdown=3, timeout_keep_alive=75
+        )
+        uvicorn.Server(settings).run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Claim the port before any model loads."""
+    # asyncio turns off Nagle's algorithm, which delays each reply by 40 ms, only if the protocol is named.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another with --port."
+        ) from None
+    return listener
