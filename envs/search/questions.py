@@ -55,10 +55,9 @@ def read_questions(path: Path, default_dataset: str = "") -> Iterator[Task]:
             log.warning("%s: left out, since its list of answers is empty.", where)
             continue
         count += 1
+        question = " ".join(question.split())
         dataset = str(_find(row, _DATASET) or default_dataset).strip().lower()
-        yield Task(
-            str(row.get("id", "")).strip(), question.strip(), query_type(dataset, question), dataset, answers
-        )
+        yield Task(str(row.get("id", "")).strip(), question, query_type(dataset, question), dataset, answers)
     if not count:
         raise InputError(f"{path}: holds no questions.")
 

@@ -1,6 +1,7 @@
 """Finding the question files of a folder, and dividing their questions into disjoint splits."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -110,13 +111,13 @@ def _load(
 
 
 def _drop_repeats(splits: dict[str, list[Task]]) -> None:
-    held_out = {normalise(task.text) for task in splits["test"]}
+    held_out = {_wording(task) for task in splits["test"]}
     for split in ("validation", "train"):
-        kept = [task for task in splits[split] if normalise(task.text) not in held_out]
+        kept = [task for task in splits[split] if _wording(task) not in held_out]
         if repeats := len(splits[split]) - len(kept):
             log.info("Left out %d %s questions that are also held out.", repeats, split)
         splits[split] = kept
-        held_out.update(normalise(task.text) for task in kept)
+        held_out.update(_wording(task) for task in kept)
 
 
 def _known(names: Sequence[str], present: set[str], key: str) -> set[str]:
@@ -140,9 +141,14 @@ def _with_unique_ids(rows: list[tuple[str, Task]]) -> list[tuple[str, Task]]:
     return [(split, replace(task, id=task_id)) for (split, task), task_id in zip(rows, ids, strict=True)]
 
 
+def _wording(task: Task) -> str:
+    """The same for questions that differ only in case, articles or punctuation, curly quotes included."""
+    return normalise(re.sub(r"[^\w\s]", "", task.text))
+
+
 def _lot(task: Task) -> float:
     """Depends on the wording alone, so a question keeps its split when the file grows or is reordered."""
-    return keyed_rng("search", ascii(normalise(task.text))).random()
+    return keyed_rng("search", ascii(_wording(task))).random()
 
 
 def _place(task: Task) -> float:

@@ -84,7 +84,7 @@ def test_the_seven_data_sets_load_and_scripts_score_as_documented():
     qa = SearchQA(shared("search"))
     test = qa.tasks("test")
     bank = json.loads(shared("skillbanks/search.json").read_text())
-    assert [len(qa.tasks(split)) for split in qa.splits] == [2969, 440, 885]
+    assert [len(qa.tasks(split)) for split in qa.splits] == [2972, 439, 883]
     assert len({task.subset for task in test}) == 7
     assert {task.type for task in test} == set(bank["query_type_skills"])
     assert qa.task("triviaqa-0").answers[0] == "Phar Lap"
@@ -92,4 +92,4 @@ def test_the_seven_data_sets_load_and_scripts_score_as_documented():
     baseline = mean(play_baseline(qa, task).reward for task in test)
     print(f"top title: {baseline:.3f}; answer shown for {len(solved) / len(test):.3f} of {len(test)}")
     assert all(solved) and len(solved) > len(test) / 2
-    assert baseline == pytest.approx(0.046, abs=0.002)
+    assert baseline == pytest.approx(0.048, abs=0.001)

@@ -41,7 +41,7 @@ def read(path):
         ("q.jsonl.xz", lzma.compress(LINE.encode())),
         ("q.json", LINE.encode()),
         ("q.json", json.dumps([ROW], indent=2).encode()),
-        ("q.jsonl", '{"Question": " When did Zoë land? ", "Answer": 1969, "Dataset": "NQ"}'.encode()),
+        ("q.jsonl", '{"Question": " When\xa0did Zoë land? ", "Answer": 1969, "Dataset": "NQ"}'.encode()),
         ("q.jsonl", json.dumps(ROW | {"golden_answers": "['1969']"}).encode()),
         ("q.jsonl", json.dumps(ROW | {"golden_answers": [1969.0, ""]}).encode()),
     ],
@@ -97,7 +97,7 @@ def test_one_file_is_split_by_wording_so_order_growth_and_repeats_leak_nothing(t
 
 
 def test_validation_comes_out_of_train_and_no_held_out_question_is_trained_on(tmp_path):
-    write_jsonl(tmp_path / "train.jsonl", rows("why", 100) + rows("The who", 5))
+    write_jsonl(tmp_path / "train.jsonl", rows("why", 100) + rows("The “who”", 5))
     write_jsonl(tmp_path / "test.jsonl", rows("who", 20))
     found = texts(environment(tmp_path))
     assert len(found["test"]) == 20
