@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cache
@@ -23,8 +24,9 @@ Reward = Callable[[str, Row], float | tuple[float, bool]]
 
 HELD_OUT_SHARE = 0.1
 _FILE_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)")
+_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)(?:[eE][-+]?\d{1,3})?")
 
 
 class SingleTurn(Environment):
@@ -40,8 +42,8 @@ class SingleTurn(Environment):
     ) -> None:
         self.instructions = instructions
         self._reward, self._answer = reward, answer.strip().lower()
-        needs_answer = isinstance(reward, str)
-        self._tasks, self._rows = _load(path.absolute(), question.strip().lower(), self._answer, needs_answer)
+        built_in = reward if isinstance(reward, str) else None
+        self._tasks, self._rows = _load(path.absolute(), question.strip().lower(), self._answer, built_in)
         self.splits = tuple(self._tasks)
 
     def tasks(self, split: str) -> tuple[Task, ...]:
@@ -72,7 +74,7 @@ class SingleTurn(Environment):
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".")
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def _last_number(text: str) -> Decimal | None:
@@ -87,15 +89,17 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 @cache
 def _load(
-    path: Path, question: str, answer: str, needs_answer: bool
+    path: Path, question: str, answer: str, built_in_reward: str | None
 ) -> tuple[dict[str, tuple[Task, ...]], dict[str, Row]]:
     tasks: dict[str, list[Task]] = {}
     rows: dict[str, Row] = {}
     for split, files in _find_files(path).items():
         tasks[split] = []
         for where, row in (found for file in files for found in _read(file, question)):
-            for key, column in (("question", question), ("answer", answer))[: 1 + needs_answer]:
-                if not _texts(row.get(column)):
+            for key, column in (("question", question), ("answer", answer))[: 2 if built_in_reward else 1]:
+                if column in row and not _texts(row[column]):
+                    raise InputError(f"{where}: its {column!r} is empty.")
+                if column not in row:
                     raise InputError(
                         f"{where}: has no {column!r} (set env.{key} to one of: {', '.join(row)})."
                     )
@@ -106,6 +110,10 @@ def _load(
                 Task(task_id, str(row[question]).strip(), kind, answers=_texts(row.get(answer)))
             )
             rows[task_id] = row
+            if built_in_reward == "last_number" and any(
+                map(_DECIMAL_COMMA.fullmatch, tasks[split][-1].answers)
+            ):
+                raise InputError(f"{where}: its {answer!r} has a decimal comma. Write it with a point.")
         if not tasks[split]:
             raise InputError(f"{files[0]}: has no rows.")
     if "train" in tasks:
@@ -115,15 +123,17 @@ def _load(
 
 def _hold_out(tasks: dict[str, list[Task]], path: Path) -> None:
     """A split with no file takes a share of the training questions, each with all its repeats."""
-    questions = sorted({task.text for task in tasks["train"]}, key=lambda text: (keyed_seed(text), text))
+    questions = sorted(
+        {_plain(task.text) for task in tasks["train"]}, key=lambda text: (keyed_seed(text), text)
+    )
     count = max(1, round(HELD_OUT_SHARE * len(questions)))
     for split in ("test", "validation"):
         if split not in tasks:
             taken, questions = set(questions[:count]), questions[count:]
             if not questions:
                 raise InputError(f"{path}: has too few different questions to hold some out for {split}.")
-            tasks[split] = [task for task in tasks["train"] if task.text in taken]
-            tasks["train"] = [task for task in tasks["train"] if task.text not in taken]
+            tasks[split] = [task for task in tasks["train"] if _plain(task.text) in taken]
+            tasks["train"] = [task for task in tasks["train"] if _plain(task.text) not in taken]
 
 
 def _find_files(path: Path) -> dict[str, list[Path]]:

@@ -29,7 +29,7 @@ class Grammar:
 
     @classmethod
     def parse(cls, text: str) -> "Grammar":
-        rules = {}
+        rules: dict[str, list[Mapping[str, str]]] = {}
         for block in _BLOCK.findall(text):
             rules |= json.loads("\n".join(line for line in block.split("\n") if line.lstrip()[:1] != "#"))
         actions = _ACTION.findall(_BLOCK.sub("", text))

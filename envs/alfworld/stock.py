@@ -11,13 +11,17 @@ from skillforge_envs.alfworld.game import display_names
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step
 
+# Each holds its own copy of the planner's shared library.
+# Unloading one can crash the next load, so they are reused.
+_idle: list[Any] = []
+
 
 class TextWorldEngine:
     def __init__(self) -> None:
         try:
             from textworld.envs.pddl import PddlEnv
 
-            self._game = PddlEnv()
+            self._game = _idle.pop() if _idle else PddlEnv()
         except ImportError as error:
             raise InputError("env.engine=textworld needs: pip install 'skillforge-rl[alfworld]'") from error
         self._path: Path | None = None
@@ -40,8 +44,6 @@ class TextWorldEngine:
         return Step(state.feedback, float(won), won, won, tuple(state["admissible_commands"]))
 
     def close(self) -> None:
-        from fast_downward.interface import close_lib
-
         if self._game:
-            close_lib(self._game.downward_lib)
+            _idle.append(self._game)
             self._game = None

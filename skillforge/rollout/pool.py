@@ -34,7 +34,7 @@ class EnvPool:
     """
 
     def __init__(self, config: EnvConfig) -> None:
-        self._lanes = [_WorkerLane(config) for _ in range(config.workers)] or [_Lane(config)]
+        self._lanes: list[_Lane] = [_WorkerLane(config) for _ in range(config.workers)] or [_Lane(config)]
         self._threads = [ThreadPoolExecutor(1, "environment") for _ in range(config.workers)]
         self._collector = ThreadPoolExecutor(1, "environment")
 
@@ -101,6 +101,10 @@ def _plain(task: Task) -> dict[str, Any]:
     return {field.name: getattr(task, field.name) for field in fields(Task)}
 
 
+def _step(actions: list[str], open_actions: list[str], **rest: Any) -> Step:
+    return Step(actions=tuple(actions), open_actions=tuple(open_actions), **rest)
+
+
 class _Lane:
     """Some of the slots, hosted in this process, and which of them have an episode that can go on."""
 
@@ -131,7 +135,7 @@ class _Lane:
         if method == "solution":
             return fault or reply["value"]
         self._playing[slot] = fault
-        return fault or Step(**{k: tuple(v) if isinstance(v, list) else v for k, v in reply["value"].items()})
+        return fault or _step(**reply["value"])
 
     def hang_up(self) -> None:
         """Nothing runs in the background here."""

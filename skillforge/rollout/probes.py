@@ -23,13 +23,14 @@ NONSENSE = "xyzzy ?! 42"
 class Prober:
     def __init__(self, environment: Environment, pool: EnvPool) -> None:
         self._pool, self._max_turns = pool, environment.max_turns
-        self._calls = [call for tool in environment.tools if (call := _sample_call(tool))]
+        self._calls: list[Action] = [call for tool in environment.tools if (call := _sample_call(tool))]
+        self._awkward: list[Action] = [NONSENSE, "", *self._calls]
         self.solved = 0
 
     def problems(self, task: Task, other: Task, training: bool) -> Iterator[str]:
         try:
             yield from self._replay_problems(task, other, *self._explore(task))
-            for action in (NONSENSE, "", *self._calls):
+            for action in self._awkward:
                 self._play(HERE, task, [action])
             if training and (solution := self._pool.solutions([task])[0]) is not None:
                 yield from self._solution_problems(task, other, solution)
@@ -45,7 +46,11 @@ class Prober:
         actions: list[Action] = []
         steps = self._play(HERE, task, [])
         while len(actions) < min(PROBE_TURNS, self._max_turns) and not steps[-1].done:
-            offered = [*steps[-1].actions, *(start + "a" for start in steps[-1].open_actions), *self._calls]
+            offered: list[Action] = [
+                *steps[-1].actions,
+                *(start + "a" for start in steps[-1].open_actions),
+                *self._calls,
+            ]
             actions.append(rng.choice(offered or [NONSENSE]))
             steps.append(self._step(HERE, actions[-1]))
         return actions, steps

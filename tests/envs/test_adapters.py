@@ -88,6 +88,8 @@ def test_a_spreadsheets_csv_equals_the_clean_file(tmp_path):
         ("exact_match", "Paris", "Paris or Rome", False),
         ("exact_match", 0, "0", True),
         ("last_number", "4 * 300 #### 1,200", "So 3 of them cost $1200.00.", True),
+        ("last_number", 1e-05, "0.00001", True),
+        ("exact_match", "Le\u00a0Cafe\u0301", "le caf\u00e9", True),
         ("last_number", "-5", "5", False),
         ("last_number", "none", "no idea", False),
     ],
@@ -114,8 +116,14 @@ def test_a_reward_function_sees_the_whole_row(tmp_path):
 
 @pytest.mark.parametrize(
     "rows, cause",
-    [([{"prompt": "a"}], "line 1: has no 'question'"), ([], "no rows"), (ROWS[:2], "too few different")],
+    [
+        ([{"prompt": "a"}], "line 1: has no 'question'"),
+        ([], "no rows"),
+        ([{"question": " "}], "is empty"),
+        ([{"question": "?", "answer": "1,5"}], "decimal comma"),
+        (ROWS[:2], "too few different"),
+    ],
 )
 def test_a_bad_data_set_is_named(rows, cause, tmp_path):
     with pytest.raises(InputError, match=f"rows.jsonl.*{cause}"):
-        make("dataset", path=write_rows(tmp_path / "rows.jsonl", rows))
+        make("dataset", path=write_rows(tmp_path / "rows.jsonl", rows), reward="last_number")

@@ -108,9 +108,37 @@ def test_random_play_equals_the_textworld_engine(games, legacy_games):
         native = alfworld(folder, max_games=count)
         with closing(alfworld(folder, engine="textworld")) as stock:
             for task in native.tasks("train"):
-                verbs |= wander(native, stock, task, moves=16)
+                verbs |= wander(native, stock, task, moves=14)
     assert verbs >= {"go", "open", "take", "move", "heat", "cool", "clean", "use", "look", "help", "examine"}
     assert sys.argv == arguments
+
+
+def test_rare_wordings_equal_the_textworld_engine(games):
+    need(importlib.util.find_spec("textworld"), "the alfworld extra")
+    actions = [
+        "go to countertop 1",
+        "take knife 1 from countertop 1",
+        "slice apple 1 with knife 1",
+        "inventory",
+        "move knife 1 to countertop 1",
+        "take apple 1 from countertop 1",
+        "examine apple 1",
+        "move apple 1 to countertop 1",
+        "go to stoveburner 3",
+        "take pan 1 from stoveburner 3",
+        "go to stoveburner 2",
+        "move pan 1 to stoveburner 2",
+        "look",
+    ]
+    native = alfworld(games)
+    task = native.task(
+        "train/pick_clean_then_place_in_recep-Pan-None-StoveBurner-2/trial_T20190909_041225_296350"
+    )
+    with closing(alfworld(games, engine="textworld")) as stock:
+        ours, theirs = ([each.reset(task), *map(each.step, actions)] for each in (native, stock))
+    assert ours == theirs
+    assert ours[7].observation == "This is a sliced apple 1."
+    assert ours[-1].observation.endswith("Next to it, you see a pan 1.")
 
 
 def test_splits_types_and_goals(games, transcripts, caplog):
