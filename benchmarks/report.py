@@ -51,7 +51,7 @@ def main() -> None:
             "turns": turns,
             "lift": True,
         }
-        run = write_run(Path(scratch, "run"), **shape)
+        run = write_run(Path(scratch, "run"), observation="You see a mug here. " * 40, **shape)
         for name, write in (("export", export_runs), ("report", write_report)):
             started = time.process_time()
             write([run], Path(scratch, name))

@@ -58,6 +58,11 @@ def choose(page, skill):
     return page.locator("#detail")
 
 
+def open_episode(detail):
+    detail.locator("summary").first.click()
+    detail.locator("details[open] .reply").first.wait_for()
+
+
 def listed(page):
     return page.locator("#rows tr").evaluate_all("rows => rows.map((row) => row.dataset.id)")
 
@@ -106,7 +111,7 @@ def test_skill_shows_its_curves_diff_family_fate_and_episodes(visit, report, run
     )
     assert "born by mutation" in detail.locator(".timeline").inner_text()
     assert f"Shown in {child.uses} (" in detail.locator(".exposure").inner_text()
-    detail.locator("summary").first.click()
+    open_episode(detail)
     assert detail.locator("details[open] .reply").all_inner_texts() == ["go to shelf 0", "go to shelf 1"]
     detail.locator(".family button").first.click()
     assert f"{child.parent} · generation 0" in detail.inner_text()
@@ -115,7 +120,7 @@ def test_skill_shows_its_curves_diff_family_fate_and_episodes(visit, report, run
 def test_markup_in_a_skill_an_observation_or_a_name_shows_as_text(visit, report):
     page = visit(report)
     detail = choose(page, "s1")
-    detail.locator("summary").first.click()
+    open_episode(detail)
     assert detail.locator("h3").inner_text() == MARKUP
     assert detail.locator("details[open] .text").first.inner_text().startswith(MARKUP)
     assert page.locator("#results tbody th").all_inner_texts() == ["lift", "_<i>$x^$"]

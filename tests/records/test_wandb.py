@@ -43,7 +43,7 @@ class Server(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(body)
-        if self.path != "/graphql":
+        if self.path != "/graphql" or b"createRunFiles" in body or b"rtifactType" in body:
             self.server.closing.wait()
             return
         viewer = {"id": "1", "entity": "team", "username": "user"}
@@ -148,8 +148,8 @@ def test_interrupt_does_not_wait_for_a_stalled_upload(train, server):
     result = train(FIRST + "sys.exit(143)", WANDB_API_KEY=KEY)
     assert any(b"upsertBucket" in request for request in server.requests)
     assert result.returncode == 143
-    assert "wandb sync" in result.stderr
-    assert "Traceback" not in result.stderr
+    [warning] = result.stderr.splitlines()
+    assert "wandb sync" in warning
 
 
 def test_death_of_the_wandb_service_does_not_stop_the_run(train, tmp_path):

@@ -49,8 +49,8 @@ def episode(step=1, group=0, index=0, success=True, turns=2, observation="A kitc
 class Story:
     """Plays a small lifecycle, with counts that agree with the episodes that it logs."""
 
-    def __init__(self, log, seed, seeds, lift, turns):
-        self.log, self.lift, self.turns = log, lift, turns
+    def __init__(self, log, seed, seeds, lift, turns, observation):
+        self.log, self.lift, self.turns, self.observation = log, lift, turns, observation
         self.random = random.Random(seed)
         self.skills, self.peaks, self.once_stable, self.quality = {}, {}, set(), {}
         for number in range(seeds):
@@ -85,7 +85,7 @@ class Story:
                 withheld = tuple(id for id in drawn if id not in shown)
                 success = self.random.random() < level + sum(self.quality[id] for id in shown) / 3
                 where = {"stage": stage, "skills": tuple(shown), "arm": arm, "withheld": withheld}
-                episodes.append(episode(step, group, index, success, self.turns, MARKUP, **where))
+                episodes.append(episode(step, group, index, success, self.turns, self.observation, **where))
                 for id in shown if stage != "eval" else ():
                     self.count(self.skills[id], success)
         self.log.episodes(episodes)
@@ -157,14 +157,25 @@ class Story:
 
 
 def write_run(
-    path, *, seed=0, steps=12, groups=4, size=4, every=3, seeds=10, turns=2, lift=False, finish=True
+    path,
+    *,
+    seed=0,
+    steps=12,
+    groups=4,
+    size=4,
+    every=3,
+    seeds=10,
+    turns=2,
+    lift=False,
+    finish=True,
+    observation=MARKUP,
 ):
     forge = {"every": every, "credit": "lift" if lift else "paper", "retire_below": 0.4, "stable_from": 0.7}
     settings = {"seed": seed, "output_dir": str(path), "env": {"name": "kitchen"}, "model": {"name": "tiny"}}
     with RunFolder.claim(path, resume=False) as folder:
         folder.write_config(settings | {"forge": forge, "grpo": {"steps": steps}})
         with RunLog(folder, NO_WANDB) as log:
-            story = Story(log, seed, seeds, lift, turns)
+            story = Story(log, seed, seeds, lift, turns, observation)
             for skill in story.living():
                 story.event("seeded", "pre_retirement", 0, skill)
             log.snapshot("pre_retirement", 0, list(story.skills.values()))

@@ -1,6 +1,9 @@
 """A run, read once and arranged for the report."""
 
+import base64
+import json
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -102,14 +105,15 @@ class History:
 
     def _transcript(self, outcome: Outcome) -> dict[str, Any]:
         episode = self.run.episode(outcome)
-        turns = episode.turns[:MAX_TURNS]
+        turns = [[_clip(t.observation), _clip(t.reply or t.action)] for t in episode.turns[:MAX_TURNS]]
         return {
             "stage": episode.stage,
             "step": episode.step,
             "success": episode.success,
             "task": _clip(episode.task.text),
             "skills": episode.skills,
-            "turns": [[_clip(turn.observation), _clip(turn.reply or turn.action)] for turn in turns],
+            # Turns are most of the page's size, and few are ever read. The script unpacks those.
+            "turns": base64.b64encode(zlib.compress(json.dumps(turns).encode())).decode(),
             "omitted": len(episode.turns) - len(turns),
             "end": _clip(episode.final_observation),
         }

@@ -180,12 +180,18 @@ function exposure({ shown, withheld }) {
 
 function transcript(episode) {
   const names = episode.skills.map((id) => view.byId.get(id)?.name ?? id);
+  const turns = html("div");
+  const unpack = async () => {
+    const bytes = Uint8Array.from(atob(episode.turns), (character) => character.charCodeAt(0));
+    const pairs = await new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
+    turns.replaceChildren(...pairs.flatMap(([seen, reply]) => [html("p", { class: "text" }, seen), html("p", { class: "text reply" }, reply)]));
+  };
   return html(
     "details",
-    {},
+    { toggle: unpack },
     html("summary", {}, badge(episode.success ? "success" : "failure"), html("span", { class: "muted" }, ` ${when(episode)} `), episode.task),
     html("p", { class: "muted" }, `Skills shown: ${names.join("; ")}`),
-    episode.turns.flatMap(([observation, reply]) => [html("p", { class: "text" }, observation), html("p", { class: "text reply" }, reply)]),
+    turns,
     episode.omitted > 0 && html("p", { class: "muted" }, `${episode.omitted} more turns are in the run's episodes folder.`),
     html("p", { class: "text" }, episode.end),
   );
