@@ -1,7 +1,10 @@
 """Running a batch of writers on one transformers model."""
 
+import copy
 import json
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ from skillforge.llm.replies import as_tool
 from skillforge.model.chat_writer import Vocabulary, Writer, Writing
 
 DEFAULT_TEMPERATURE = 0.7
+MIN_HEAD, MAX_HEAD, KEPT_HEADS = 64, 1024, 4
+"""A prompt's head is all before its last message: instructions and examples, which later calls repeat."""
 
 
 def load_tokenizer(name: str) -> Any:
@@ -52,6 +57,8 @@ class Decoder:
         stops = model.generation_config.eos_token_id
         stops = {self._tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
         self._vocabulary = Vocabulary(self._tokenizer, text_config.vocab_size, stops)
+        # A head is read by itself whether or not it is kept, so earlier calls change no bit of a reply.
+        self._head_cache = lru_cache(KEPT_HEADS)(self._read_head)
 
     def answer(self, requests: Sequence[ChatRequest]) -> list[ChatReply | Exception]:
         answers: dict[int, ChatReply | Exception] = {}
@@ -59,17 +66,22 @@ class Decoder:
         for index, request in enumerate(requests):
             try:
                 writers[index] = self._writer(request)
-            except (ModelUnavailable, TemplateError, TypeError) as error:
+            except (ModelUnavailable, TemplateError, TypeError, ValueError, IndexError) as error:
                 answers[index] = ModelUnavailable(f"{self._config.model}: {error}")
         by_length = sorted(writers, key=lambda index: len(writers[index].prompt))
         size = self._config.concurrency if self._batched else 1
         for start in range(0, len(by_length), size):
             batch = by_length[start : start + size]
-            answers |= self._run({index: writers[index].write(requests[index].schema) for index in batch})
+            writing = {index: writers[index].write(requests[index].schema) for index in batch}
+            answers |= self._run(writing, self._head_length(requests[batch[0]], writers[batch[0]].prompt))
         return [answers[index] for index in range(len(requests))]
 
-    def _writer(self, request: ChatRequest) -> Writer:
-        config = self._config
+    def _head_length(self, request: ChatRequest, prompt: list[int]) -> int:
+        *earlier, last = request.messages
+        emptied = replace(request, messages=[*earlier, {**last, "content": ""}])
+        return _shared_length([prompt, self._prompt(emptied)])
+
+    def _prompt(self, request: ChatRequest) -> list[int]:
         text = self._tokenizer.apply_chat_template(
             [dict(message) for message in request.messages],
             tools=[as_tool(tool) for tool in request.tools] or None,
@@ -77,7 +89,10 @@ class Decoder:
             enable_thinking=False,
             tokenize=False,
         )
-        prompt = self._vocabulary.encode(text)
+        return self._vocabulary.encode(text)
+
+    def _writer(self, request: ChatRequest) -> Writer:
+        config, prompt = self._config, self._prompt(request)
         room = self._context - len(prompt)
         if room <= 0:
             raise ModelUnavailable(
@@ -89,7 +104,7 @@ class Decoder:
         return Writer(self._vocabulary, prompt, limit, temperature, rng)
 
     @torch.inference_mode()
-    def _run(self, writing: dict[int, Writing[ChatReply]]) -> dict[int, ChatReply]:
+    def _run(self, writing: dict[int, Writing[ChatReply]], head: int) -> dict[int, ChatReply]:
         replies: dict[int, ChatReply] = {}
 
         def advance(index: int, logits: Any) -> list[int] | None:
@@ -102,11 +117,14 @@ class Decoder:
         unread = {index: tokens for index in writing if (tokens := advance(index, None))}
         if not unread:
             return replies
-        cache = DynamicCache(config=self._model.config)
-        mask = torch.zeros((1, 0), dtype=torch.long)
-        shared = _shared_length(list(unread.values())) if len(unread) > 1 else 0
+        first = next(iter(unread.values()))
+        shared = _shared_length(list(unread.values())) if self._batched else 0
+        head = min(head, shared) if MIN_HEAD <= min(head, shared) <= MAX_HEAD else 0
+        cache = copy.deepcopy(self._head_cache(tuple(first[:head]))) if head else self._new_cache()
+        mask = torch.ones((1, head), dtype=torch.long)
+        if shared > head:
+            _, mask = self._read([first[head:shared]], cache, mask)
         if shared:
-            _, mask = self._read([next(iter(unread.values()))[:shared]], cache, mask)
             cache.batch_repeat_interleave(len(unread))
             unread = {index: tokens[shared:] for index, tokens in unread.items()}
         mask = mask.expand(len(unread), -1)
@@ -119,6 +137,14 @@ class Decoder:
                 cache.batch_select_indices(going.to(self._model.device))
                 mask = mask[going]
         return replies
+
+    def _new_cache(self) -> Any:
+        return DynamicCache(config=self._model.config)
+
+    def _read_head(self, tokens: tuple[int, ...]) -> Any:
+        cache = self._new_cache()
+        self._read([list(tokens)], cache, torch.ones((1, 0), dtype=torch.long))
+        return cache
 
     def _read(
         self, rows: list[list[int]], cache: Any, mask: torch.Tensor

@@ -1,0 +1,1 @@
+"""The recipes and seed banks, installed so that they can be run by name."""

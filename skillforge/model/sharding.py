@@ -1,0 +1,51 @@
+"""FSDP: splitting weights over processes, and moving whole tensors in and out of the shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from skillforge.model.network import Network
+
+
+def shard(network: Network, device: torch.device) -> None:
+    # accelerate would do this on a GPU only. Done here, the code that tests run is the code that GPUs run.
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    precision = MixedPrecisionPolicy(param_dtype=network.dtype, reduce_dtype=torch.float32)
+    layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for module in (*layers, network):
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+
+
+@contextmanager
+def gathered(network: Network) -> Iterator[None]:
+    """Hold whole weights, so that each process can run as many passes as its own episodes need."""
+    parts = [module for module in network.modules() if isinstance(module, FSDPModule)]
+    for part in parts:
+        part.set_reshard_after_forward(False, recurse=False)
+    if parts:
+        with torch.no_grad():
+            # FSDP sets itself up in its first pass, and that pass is collective.
+            network(lambda: network.model(torch.zeros(1, 1, dtype=torch.long, device=network.device)).logits)
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.set_reshard_after_forward(True, recurse=False)
+            part.reshard()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Collective, where the tensor is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(weight, DTensor):
+        return distribute_tensor(tensor.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)
+    return tensor.to(weight.device, copy=True)

@@ -1,0 +1,67 @@
+"""Reading an action out of a reply."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import jsonschema
+
+from skillforge.core.config import unknown
+from skillforge.core.types import Step, ToolCall
+from skillforge.rollout.config import RolloutConfig
+
+_CHINESE = re.compile("[\u4e00-\u9fff]")
+_LONGEST_GUESS = 200
+
+
+def parse_action(reply: str, step: Step, tags: Sequence[str], config: RolloutConfig) -> tuple[str, bool]:
+    """The action, and whether the reply was well formed. A malformed reply still yields its best guess."""
+    # Some templates open the think tag themselves, so only its end is sure to be in the reply.
+    _, reasoned, answer = reply.rpartition("</think>")
+    valid = bool(reasoned or not config.think) and not (config.chinese_is_invalid and _CHINESE.search(reply))
+    if not tags:
+        return answer.strip(), valid and bool(answer.strip())
+    names = "|".join(map(re.escape, tags))
+    found = list(re.finditer(rf"<({names})>((?:(?!<\1>).)*?)</\1>", answer, re.DOTALL | re.IGNORECASE))
+    if found:
+        tag, inside = found[0][1].lower(), found[0][2].strip()
+        return inside if tag == "action" else f"<{tag}>{inside}</{tag}>", valid and len(found) == 1
+    bare = answer.strip()
+    listed = step.actions or step.open_actions
+    legal = bare in step.actions or bare.startswith(step.open_actions) or (not listed and "action" in tags)
+    if bare and legal and not config.think:
+        return bare, valid
+    return bare[-_LONGEST_GUESS:], False
+
+
+def write_action(action: str, tags: Sequence[str], config: RolloutConfig) -> str:
+    """A reply that `parse_action` reads as this action."""
+    if config.actions == "constrained":
+        return action
+    tagged = f"<action>{action}</action>" if "action" in tags else action
+    return f"<think>\n</think>\n{tagged}" if config.think else tagged
+
+
+def call_problem(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str | None:
+    """What the agent is told in place of a result, if the call cannot be made."""
+    schemas = {tool["name"]: tool.get("parameters", {}) for tool in tools}
+    if call.name not in schemas:
+        return f"Error: {unknown('tool', call.name, schemas)}."
+    validator = jsonschema.Draft202012Validator(schemas[call.name])
+    problem = jsonschema.exceptions.best_match(validator.iter_errors(call.arguments))
+    return f"Error: {problem.message}." if problem else None
+
+
+def record_action(action: str | ToolCall) -> str:
+    return action if isinstance(action, str) else json.dumps(asdict(action), ensure_ascii=False)
+
+
+def recorded_call(action: str) -> ToolCall | None:
+    """The call that `record_action` wrote, if the action is one."""
+    try:
+        call = ToolCall(**json.loads(action))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return call if isinstance(call.name, str) and isinstance(call.arguments, dict) else None

@@ -1,0 +1,122 @@
+"""The prompt of a turn. It runs from stable to volatile, which is what lets turns share a prefix."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from skillforge.core.environment import Environment
+from skillforge.core.protocols import Message
+from skillforge.core.types import Episode, Step, Turn
+from skillforge.rollout.config import RolloutConfig
+from skillforge.rollout.parsing import recorded_call
+from skillforge.skills.skill import Skill
+
+_SHORTEST_OBSERVATION = 40
+
+
+@dataclass(frozen=True)
+class View:
+    """All that an agent knows when it acts."""
+
+    episode: Episode
+    """Its task and its place in the run. It has no turns or result yet."""
+    skills: tuple[Skill, ...]
+    turns: tuple[Turn, ...]
+    step: Step
+    seed: int = 0
+
+
+class PromptBuilder:
+    def __init__(self, environment: Environment, config: RolloutConfig) -> None:
+        self.environment, self.config = environment, config
+        self._system = "\n".join(filter(None, [environment.instructions.strip(), self._reply_rule()]))
+
+    def prompts(self, view: View) -> Iterator[list[Message]]:
+        """The whole prompt, then ever shorter ones. Instructions, skills and task are in all of them."""
+        earlier = len(view.turns) if self.environment.full_history else min(self.config.history, len(view.turns))
+        chars = self.config.max_observation_chars
+        yield self._messages(view, earlier, chars)
+        while earlier:
+            earlier -= max(earlier // 4, 1)
+            yield self._messages(view, earlier, chars)
+        chars = min(chars or len(view.step.observation), len(view.step.observation))
+        while (chars := chars * 2 // 3) >= _SHORTEST_OBSERVATION:
+            yield self._messages(view, 0, chars)
+
+    def _messages(self, view: View, earlier: int, chars: int | None) -> list[Message]:
+        turns = view.turns[len(view.turns) - earlier :]
+        seen = [_shortened(part.observation.strip(), chars) for part in (*turns, view.step)]
+        opening = [*self._skill_lines(view.skills), f"Task: {view.episode.task.text}"]
+        system: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
+        if self.environment.tools or self.environment.full_history:
+            return system + self._conversation(opening, turns, seen, view.step)
+        lines = opening
+        for turn, observation in zip(turns, seen, strict=False):
+            lines += [*_observed(observation), f"Action: {turn.action}"]
+        return [*system, _user(*lines, *_observed(seen[-1]), *self._action_lines(view.step))]
+
+    def _conversation(
+        self, opening: list[str], turns: Sequence[Turn], seen: list[str], step: Step
+    ) -> list[Message]:
+        messages = [_user(*opening, *_observed(seen[0]))]
+        for number, (turn, observation) in enumerate(zip(turns, seen[1:], strict=True)):
+            if call := recorded_call(turn.action) if self.environment.tools else None:
+                function, name = {"name": call.name, "arguments": call.arguments}, f"call{number:05d}"
+                calls = [{"id": name, "type": "function", "function": function}]
+                messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+                messages.append({"role": "tool", "tool_call_id": name, "content": observation})
+            else:
+                messages += [{"role": "assistant", "content": turn.reply or turn.action}, _user(observation)]
+        last = messages.pop()
+        return [*messages, {**last, "content": "\n".join([last["content"], *self._action_lines(step)])}]
+
+    def _skill_lines(self, skills: Sequence[Skill]) -> list[str]:
+        if self.config.skill_text == "principle":
+            return [f"Skill: {skill.principle}" for skill in skills]
+        lines = [
+            f"- {skill.name}: {skill.principle}" + (f" When: {skill.when_to_apply}" if skill.when_to_apply else "")
+            for skill in skills
+        ]
+        return ["Skills from earlier experience:", *lines, ""] if lines else []
+
+    def _action_lines(self, step: Step) -> list[str]:
+        actions = [*(f"{beginning}..." for beginning in step.open_actions), *step.actions]
+        return [f"Admissible actions: {', '.join(actions)}"] if self.config.list_actions and actions else []
+
+    def _reply_rule(self) -> str:
+        if self.config.actions == "constrained" or self.environment.tools:
+            return ""
+        tags = " or ".join(f"<{tag}> </{tag}>" for tag in self.environment.action_tags)
+        if self.config.think:
+            then = f"give one action inside {tags}" if tags else "give your answer"
+            return f"First reason step by step inside <think> </think>. Then {then}."
+        return f"Give one action inside {tags}." if tags else ""
+
+
+def for_api(messages: Sequence[Message]) -> list[Message]:
+    """Chat templates take a call's arguments as an object, and servers take them as JSON text."""
+
+    def with_text(call: Message) -> Message:
+        return {**call, "function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
+
+    return [
+        {**message, "tool_calls": [with_text(call) for call in message["tool_calls"]]}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
+def _user(*lines: str) -> Message:
+    return {"role": "user", "content": "\n".join(lines)}
+
+
+def _observed(observation: str) -> list[str]:
+    return [f"Observation: {observation}"] if observation else []
+
+
+def _shortened(text: str, chars: int | None) -> str:
+    if chars is None or len(text) <= chars:
+        return text
+    tail = chars // 4
+    return f"{text[: chars - tail]} ... {text[-tail:]}"

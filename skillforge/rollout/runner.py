@@ -1,0 +1,152 @@
+"""Playing a batch of episodes, turn by turn, with every fault kept apart from the rewards."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+
+from skillforge.core.environment import Environment
+from skillforge.core.seeding import keyed_seed
+from skillforge.core.types import Episode, Step, Task, ToolCall, Turn
+from skillforge.model.samples import Sample
+from skillforge.rollout.agents import Agent, CannotAct, Decision
+from skillforge.rollout.config import RolloutConfig
+from skillforge.rollout.parsing import call_problem, record_action
+from skillforge.rollout.pool import EnvPool, Outcomes
+from skillforge.rollout.prompt import View
+from skillforge.skills.skill import Skill
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An episode that is yet to be played."""
+
+    episode: Episode
+    skills: tuple[Skill, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    episode: Episode
+    samples: tuple[Sample, ...] = ()
+    """One for each turn, where a local model played."""
+
+
+@dataclass
+class Played:
+    rollouts: list[Rollout] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """The cause for each episode that has no result."""
+    faults: int = 0
+    environment_seconds: float = 0.0
+
+
+@dataclass
+class _Game:
+    plan: Plan
+    step: Step = Step("")
+    turns: list[Turn] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    score: float = 0.0
+    fault: Exception | None = None
+
+    def view(self) -> View:
+        seed = keyed_seed(self.plan.seed, len(self.turns))
+        return View(self.plan.episode, self.plan.skills, tuple(self.turns), self.step, seed)
+
+    def take(self, decision: Decision) -> None:
+        step, action = self.step, record_action(decision.action)
+        self.turns.append(
+            Turn(step.observation, action, decision.reply, decision.valid, decision.cut_off, step.actions, step.open_actions)
+        )
+        self.samples += [decision.sample] if decision.sample else []
+
+    def result(self) -> Rollout:
+        episode = replace(
+            self.plan.episode,
+            success=self.step.success,
+            turns=tuple(self.turns),
+            final_observation=self.step.observation,
+            score=self.score,
+        )
+        return Rollout(episode, tuple(self.samples))
+
+
+class Runner:
+    def __init__(self, environment: Environment, pool: EnvPool, config: RolloutConfig) -> None:
+        self.environment, self.pool, self._config = environment, pool, config
+        self._prepared: tuple[dict[int, Task], Future[Outcomes]] | None = None
+
+    def prepare(self, tasks: Sequence[Task]) -> None:
+        """Start the resets of the next batch, so that they run during the update."""
+        slots = dict(enumerate(tasks[: self._config.batch_size]))
+        self._prepared = slots, self.pool.start_reset(slots)
+
+    def play(
+        self, plans: Sequence[Plan], agents: Callable[[], Agent], progress: Callable[[int], None] = lambda _: None
+    ) -> Played:
+        """Results keep the order of `plans`. `progress` hears how many more episodes have ended."""
+        played, size = Played(), self._config.batch_size
+        games = [_Game(plan) for plan in plans]
+        for first in range(0, len(games), size):
+            waiting = list(range(first, min(first + size, len(games))))
+            for _ in range(1 + self._config.retries):
+                for index in waiting:
+                    games[index] = _Game(plans[index])
+                self._play_batch([games[index] for index in waiting], agents, played)
+                faults = {index: games[index].fault for index in waiting if games[index].fault}
+                played.faults += len(faults)
+                waiting = [index for index, fault in faults.items() if not isinstance(fault, CannotAct)]
+                if not waiting:
+                    break
+            progress(len(games[first : first + size]))
+        played.rollouts = [game.result() for game in games if not game.fault]
+        played.dropped = [f"task {game.plan.episode.task.id}: {game.fault}" for game in games if game.fault]
+        return played
+
+    def _play_batch(self, batch: list[_Game], agents: Callable[[], Agent], played: Played) -> None:
+        games = dict(enumerate(batch))
+        tasks = {slot: game.plan.episode.task for slot, game in games.items()}
+        prepared, self._prepared = self._prepared, None
+        resets = prepared[1] if prepared and prepared[0] == tasks else self.pool.start_reset(tasks)
+        self._receive(resets, games, played)
+        halves = [games]
+        if self._config.overlap:
+            halves = [{s: g for s, g in games.items() if (2 * s < len(games)) == early} for early in (True, False)]
+        playing = [self._turns(half, agents(), played) for half in halves]
+        while playing := [half for half in playing if next(half, False)]:
+            pass
+
+    def _turns(self, games: dict[int, _Game], agent: Agent, played: Played) -> Iterator[bool]:
+        """Pauses whenever its environments are stepping."""
+        for _ in range(self.environment.max_turns):
+            live = {slot: game for slot, game in games.items() if not game.fault and not game.step.done}
+            if not live:
+                return
+            actions: dict[int, str | ToolCall] = {}
+            decisions = agent.act([game.view() for game in live.values()])
+            for (slot, game), decision in zip(live.items(), decisions, strict=True):
+                if isinstance(decision, Exception):
+                    game.fault = decision
+                elif isinstance(decision.action, ToolCall) and (
+                    problem := call_problem(decision.action, self.environment.tools)
+                ):
+                    game.take(replace(decision, valid=False))
+                    game.step = replace(game.step, observation=problem)
+                else:
+                    game.take(decision)
+                    actions[slot] = decision.action
+            stepping = self.pool.start_step(actions)
+            yield True
+            self._receive(stepping, games, played)
+
+    def _receive(self, pending: Future[Outcomes], games: dict[int, _Game], played: Played) -> None:
+        started = time.perf_counter()
+        for slot, outcome in pending.result().items():
+            if isinstance(outcome, Exception):
+                games[slot].fault = outcome
+            else:
+                games[slot].step = outcome
+                games[slot].score += outcome.reward
+        played.environment_seconds += time.perf_counter() - started

@@ -1,0 +1,96 @@
+"""Checkpoint folders: written whole or not at all, verified before use, and pruned."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from skillforge.core.errors import InputError
+from skillforge.core.files import check_version, read_json, write_json
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Checkpoints:
+    """A checkpoint's name starts with a serial number, so that names sort by age."""
+
+    def __init__(self, run: Path) -> None:
+        self.root = run / "checkpoints"
+        self.partial = self.root / ".partial"
+
+    def all(self) -> list[Path]:
+        return sorted(self.root.glob("[0-9]*"))
+
+    def latest(self) -> Path | None:
+        """The newest that is sound. Newer, damaged ones are set aside."""
+        damaged: list[tuple[Path, str]] = []
+        for folder in reversed(self.all()):
+            if problem := damage(folder):
+                damaged.append((folder, problem))
+                continue
+            for newer, problem in damaged:
+                log.warning("%s is damaged (%s). Going back to %s.", newer, problem, folder.name)
+                aside = newer.with_name(f"damaged-{newer.name}")
+                shutil.rmtree(aside, ignore_errors=True)
+                newer.rename(aside)
+            return folder
+        if damaged:
+            raise InputError(
+                f"{damaged[0][0]}: damaged ({damaged[0][1]}), and no older checkpoint is sound. "
+                f"To start the run again, delete {self.root}."
+            )
+        return None
+
+    def begin(self) -> None:
+        self.discard()
+        self.partial.mkdir(parents=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
+
+    def commit(self, name: str) -> None:
+        digests = {}
+        for path in sorted(path for path in self.partial.rglob("*") if path.is_file()):
+            digests[path.relative_to(self.partial).as_posix()] = _digest(path)
+            _sync(path)
+        write_json(self.partial / MANIFEST, {"version": VERSION, "files": digests})
+        self.partial.rename(self.root / name)
+        _sync(self.root)
+
+    def prune(self, keep: int, protected: Collection[str | None]) -> None:
+        for folder in self.all()[:-keep]:
+            if folder.name not in protected:
+                # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+                folder.rename(self.partial)
+                self.discard()
+
+
+def damage(folder: Path) -> str | None:
+    try:
+        manifest = read_json(folder / MANIFEST)
+        version, files = manifest["version"], dict(manifest["files"])
+    except (InputError, LookupError, TypeError, ValueError):
+        return f"{MANIFEST} cannot be read"
+    check_version(version, VERSION, folder)
+    for name, digest in files.items():
+        if not (folder / name).is_file() or _digest(folder / name) != digest:
+            return f"{name} is missing or has changed"
+    return None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

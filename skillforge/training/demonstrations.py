@@ -1,0 +1,103 @@
+"""Demonstrations and reference solutions, replayed with the prompts that RL will use."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from skillforge.core.config import validate
+from skillforge.core.errors import InputError
+from skillforge.core.files import read_jsonl
+from skillforge.core.types import Episode, Task, ToolCall
+from skillforge.rollout.agents import ScriptAgent
+from skillforge.rollout.parsing import record_action
+from skillforge.rollout.prompt import View
+from skillforge.rollout.runner import Plan, Rollout
+from skillforge.training.job import Job
+from skillforge.training.tasks import draw
+
+log = logging.getLogger(__name__)
+
+# Demonstrations take a step number that no played batch has, which keeps episode ids distinct.
+_STEP = -1
+_TASKS_TRIED_PER_SOLUTION = 8
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    task: str
+    actions: list[str | ToolCall] = Field(min_length=1)
+    replies: list[str] = []
+
+
+@dataclass(frozen=True)
+class Script:
+    task: Task
+    actions: Sequence[str]
+    replies: Sequence[str]
+    origin: Literal["demonstration", "reference_solution"]
+
+
+def read_demonstrations(path: Path, train_tasks: Sequence[Task]) -> list[Script]:
+    tasks = {task.id: task for task in train_tasks}
+    scripts = []
+    for where, data in read_jsonl(path):
+        row = validate(_Row, _lower_keys(data), where)
+        if row.task.strip() not in tasks:
+            raise InputError(f"{where}: task: {row.task} is not a training task.")
+        if row.replies and len(row.replies) != len(row.actions):
+            raise InputError(f"{where}: replies: there must be one for each action.")
+        actions = [record_action(action) for action in row.actions]
+        scripts.append(Script(tasks[row.task.strip()], actions, row.replies, "demonstration"))
+    if not scripts:
+        raise InputError(f"{path}: holds no demonstrations.")
+    return scripts
+
+
+def _lower_keys(row: Any) -> Any:
+    return {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
+
+
+def demonstrate(job: Job) -> list[Rollout]:
+    """The scripts that replay to a success, as samples to learn from."""
+    config, player = job.config.cold_start, job.player
+    scripts = read_demonstrations(config.demonstrations, job.train_tasks) if config.demonstrations else []
+    scripts += player.cluster.on_main(lambda: _solutions(job))
+    plans = []
+    for group, script in player.cluster.share(list(enumerate(scripts))):
+        skills = job.forge.assign(script.task, 1, stage="cold_start", step=_STEP, group=group)[0].skills
+        shown = tuple(skill.id for skill in skills)
+        episode = Episode(script.task, False, shown, stage="cold_start", step=_STEP, group=group, origin=script.origin)
+        plans.append(Plan(episode, skills, group))
+
+    def follow(view: View) -> tuple[str, str] | None:
+        script, turn = scripts[view.episode.group], len(view.turns)
+        if turn >= len(script.actions):
+            return None
+        return script.actions[turn], script.replies[turn] if script.replies else ""
+
+    played = player.runner.play(plans, lambda: ScriptAgent(follow, bool(player.environment.tools), player.encoder))
+    rollouts = sorted(player.cluster.gather(played.rollouts), key=lambda rollout: rollout.episode.group)
+    failures = player.cluster.gather(played.dropped)
+    failures += [f"task {r.episode.task.id}: it ends without success" for r in rollouts if not r.episode.success]
+    if failures:
+        log.warning("%d of %d demonstrations are left out. The first: %s", len(failures), len(scripts), failures[0])
+    return [rollout for rollout in rollouts if rollout.episode.success]
+
+
+def _solutions(job: Job) -> list[Script]:
+    wanted, found = job.config.cold_start.solutions, list[Script]()
+    most = min(wanted * _TASKS_TRIED_PER_SOLUTION, len(job.train_tasks))
+    for first in range(0, most, max(wanted, 1)):
+        tasks = draw(job.train_tasks, first, min(wanted, most - first), job.config.seed, "solutions")
+        solved = zip(tasks, job.player.runner.pool.solutions(tasks), strict=True)
+        found += [Script(task, actions, (), "reference_solution") for task, actions in solved if actions]
+        if len(found) >= wanted:
+            return found[:wanted]
+    if wanted:
+        log.warning("cold_start.solutions asks for %d, and the environment gave %d.", wanted, len(found))
+    return found

@@ -1,0 +1,86 @@
+"""Playing each held-out task once, and what the results add up to."""
+
+import hashlib
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from scipy import stats
+
+from skillforge.core.errors import RunStopped
+from skillforge.core.seeding import keyed_seed
+from skillforge.core.types import Episode, Task
+from skillforge.rollout.runner import Plan
+from skillforge.skills.library import Library
+from skillforge.skills.skill import Skill
+from skillforge.training.player import Player, Results
+
+Select = Callable[[Task], tuple[Skill, ...]]
+
+
+def plan_evaluation(player: Player, tasks: Sequence[Task], select: Select, step: int = 0, index: int = 0) -> list[Plan]:
+    """`index` tells apart the episodes of two evaluations at one step."""
+    plans = []
+    for group, task in player.cluster.share(list(enumerate(tasks))):
+        skills = select(task)
+        shown = tuple(skill.id for skill in skills)
+        episode = Episode(task, False, shown, stage="eval", step=step, group=group, index=index)
+        plans.append(Plan(episode, skills, keyed_seed(player.config.seed, "eval", task.id)))
+    return plans
+
+
+def summarise(results: Results) -> dict[str, Any]:
+    """Dropped episodes are counted, and left out of every figure."""
+    episodes = results.episodes
+    if len(results.dropped) > len(episodes):
+        raise RunStopped(f"A fault cost most of an evaluation's episodes. The first: {results.dropped[0]}")
+    turns = [turn for episode in episodes for turn in episode.turns]
+    return _figures(episodes) | {
+        "dropped": len(results.dropped),
+        "invalid_actions": sum(not turn.valid for turn in turns) / max(len(turns), 1),
+        "by_type": _grouped(episodes, lambda task: task.type),
+        "by_subset": _grouped(episodes, lambda task: task.subset),
+    }
+
+
+def as_metrics(prefix: str, summary: dict[str, Any]) -> dict[str, float]:
+    groups = summary["by_subset"] | summary["by_type"]
+    by_group = {f"{prefix}/success/{name}": figures["success"] for name, figures in groups.items()}
+    return {f"{prefix}/{key}": summary[key] for key in ("success", "score")} | by_group
+
+
+def library_hash(library: Library) -> str:
+    return fingerprint([[s.id, s.name, s.principle, s.when_to_apply, s.scope] for s in library.living()])
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def mean_interval(values: Sequence[float]) -> list[float] | None:
+    """Student's 95% interval for the mean. One value has none."""
+    if len(values) < 2:
+        return None
+    margin = float(stats.t.ppf(0.975, len(values) - 1)) * statistics.stdev(values) / len(values) ** 0.5
+    return [statistics.fmean(values) - margin, statistics.fmean(values) + margin]
+
+
+def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    wins, scores = sum(episode.success for episode in episodes), [episode.score for episode in episodes]
+    interval = stats.binomtest(wins, len(episodes)).proportion_ci(method="wilson")
+    return {
+        "success": wins / len(episodes),
+        "success_interval": [float(interval.low), float(interval.high)],
+        "score": statistics.fmean(scores),
+        "score_interval": mean_interval(scores),
+        "tasks": len(episodes),
+    }
+
+
+def _grouped(episodes: Sequence[Episode], name_of: Callable[[Task], str]) -> dict[str, dict[str, Any]]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[name_of(episode.task)].append(episode)
+    return {name: _figures(group) for name, group in sorted(groups.items()) if name}

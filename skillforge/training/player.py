@@ -1,0 +1,119 @@
+"""An environment and a model joined, so that episodes can be played on every process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+from skillforge.core.seeding import keyed_seed
+from skillforge.core.types import Episode, Stage, Task
+from skillforge.forge import Forge
+from skillforge.model.chat import open_chat
+from skillforge.model.chat_format import ChatFormat
+from skillforge.model.loading import load_tokenizer
+from skillforge.model.policy import Policy
+from skillforge.model.sampler import TreeSampler
+from skillforge.model.sharding import gathered
+from skillforge.model.vllm import VllmSampler
+from skillforge.rollout.agents import Agent, ApiAgent, Encoder, ModelAgent
+from skillforge.rollout.environments import EnvConfig, make_environment
+from skillforge.rollout.pool import EnvPool
+from skillforge.rollout.prompt import PromptBuilder
+from skillforge.rollout.runner import Plan, Played, Runner
+from skillforge.training.cluster import Cluster
+from skillforge.training.config import RunConfig
+
+
+@dataclass(frozen=True)
+class Results:
+    own: Played
+    """This process's episodes, with their tokens."""
+    episodes: list[Episode]
+    """Those of all processes."""
+    dropped: list[str]
+    faults: int
+
+
+class Player:
+    policy: Policy
+    chat: ChatFormat
+
+    def __init__(self, config: RunConfig, cluster: Cluster, env: EnvConfig | None = None) -> None:
+        """Cheap, so that bad input is found before `load` reads a model."""
+        self.config, self.cluster = config, cluster
+        self._api = open_chat(config.api) if config.api else None
+        self._vllm: VllmSampler | None = None
+        self._open(env or config.env)
+        if self._api:
+            self._api.check()
+
+    def _open(self, env: EnvConfig) -> None:
+        rollout = self.config.rollout
+        if self._api and rollout.actions == "constrained":
+            rollout = rollout.model_copy(update={"actions": "free", "think": False, "list_actions": True})
+        self._env, self.environment = env, make_environment(env)
+        self.prompts = PromptBuilder(self.environment, rollout)
+        self.runner = Runner(self.environment, EnvPool(env), rollout)
+
+    def use_environment(self, env: EnvConfig) -> None:
+        if env != self._env:
+            self.runner.pool.close()
+            self._open(env)
+
+    def load(self, source: str, *, trainable: bool) -> None:
+        if self._api:
+            return
+        config, cluster, rollout = self.config, self.cluster, self.config.rollout
+        self.chat = ChatFormat(load_tokenizer(source), rollout.template_options)
+        model = config.model.model_copy(update={"name": source})
+        seed = config.seed if trainable else None
+        self.policy = Policy.load(model, cluster.device, seed=seed, sharded=cluster.sharded)
+        if config.vllm.mode != "off":
+            limits = rollout.max_prompt_tokens, rollout.max_reply_tokens
+            self._vllm = VllmSampler(self.policy.model, cluster.accelerator, self.chat, config.vllm, limits)
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.prompts, self.chat)
+
+    @contextmanager
+    def agents(self, temperature: float) -> Iterator[Callable[[], Agent]]:
+        """Collective. The weights must not change inside."""
+        if api := self._api:
+            yield lambda: ApiAgent(self.prompts, api)
+            return
+        policy, vllm = self.policy, self._vllm
+        limits = self.chat.stop_tokens, self.config.rollout.max_reply_tokens
+        with vllm.synced(temperature) if vllm else gathered(policy.network) if policy.sharded else nullcontext():
+            yield lambda: ModelAgent(
+                self.encoder, vllm or TreeSampler(policy.network, policy.budget, *limits), temperature
+            )
+
+    def plan_groups(self, forge: Forge, tasks: Sequence[Task], size: int, stage: Stage, step: int) -> list[Plan]:
+        """This process's share of a step. A group stays on one process, where its prefix is shared."""
+        plans = []
+        for group, task in self.cluster.share(list(enumerate(tasks))):
+            for index, given in enumerate(forge.assign(task, size, stage=stage, step=step, group=group)):
+                place = {"stage": stage, "step": step, "group": group, "index": index}
+                shown = tuple(skill.id for skill in given.skills)
+                episode = Episode(task, False, shown, arm=given.arm, withheld=given.withheld, **place)  # type: ignore[arg-type]
+                seed = keyed_seed(self.config.seed, stage, step, group, task.id, index)
+                plans.append(Plan(episode, given.skills, seed))
+        return plans
+
+    def play(
+        self, plans: Sequence[Plan], temperature: float, progress: Callable[[int], None] = lambda _: None
+    ) -> Results:
+        with self.agents(temperature) as agents:
+            return self.pooled(self.runner.play(plans, agents, progress))
+
+    def pooled(self, own: Played) -> Results:
+        every = self.cluster.gather([([rollout.episode for rollout in own.rollouts], own.dropped, own.faults)])
+        episodes = sorted((e for part in every for e in part[0]), key=lambda e: (e.group, e.index))
+        return Results(own, episodes, [cause for part in every for cause in part[1]], sum(p[2] for p in every))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.runner.pool.close()

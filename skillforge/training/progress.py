@@ -1,0 +1,37 @@
+"""How far a run has come. With the weights and the forge, this is all that a resume needs."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from skillforge.rollout.runner import Rollout
+
+Phase = Literal["start", "pre_retirement", "collect", "cold_start", "rl"]
+
+
+class Progress(BaseModel):
+    """There is no random state to keep: every draw is keyed by the seed and by its place in the run."""
+
+    frozen: bool
+    threads: int
+    phase: Phase = "start"
+    step: int = 0
+    """Batches or steps of the phase that are done."""
+    checkpoints: int = 0
+    successes: list[Rollout] = []
+    """What the cold start will learn from, until it has."""
+    evaluations: dict[str, Any] = {}
+    best_success: float = -1.0
+    best_checkpoint: str | None = None
+    sft_checkpoint: str | None = None
+    seconds: float = 0.0
+    peak_memory_gb: float = 0.0
+    logs: dict[str, Any] | None = None
+
+    @property
+    def checkpoint_name(self) -> str:
+        """That of the next one."""
+        return f"{self.checkpoints + 1:06d}-{self.phase}-{self.step}"
+
+    def enter(self, phase: Phase) -> None:
+        self.phase, self.step = phase, 0

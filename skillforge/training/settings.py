@@ -1,0 +1,116 @@
+"""From a command line to a config: recipes by name, paths, the run folder, and what a resume may change."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatch
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from skillforge.core.config import apply_overrides, read_settings, unknown, validate
+from skillforge.core.errors import InputError
+from skillforge.training.config import RunConfig
+
+DEMO = "demo"
+_FILE_KEYS = (("skills", "path"), ("cold_start", "demonstrations"))
+_CODE_KEYS = (("env", "name"), ("env", "reward"))
+_MAY_CHANGE = (
+    *("output_dir", "wandb.*", "checkpoint.*", "vllm.*", "grpo.steps", "eval.every"),
+    *("model.threads", "model.batch_tokens", "model.activation_checkpointing", "model.share_prefixes"),
+    *("env.workers", "env.timeout", "env.data_dir", "env.retriever_url"),
+    *("rollout.batch_size", "rollout.overlap", "rollout.retries", "rollout.max_prompt_tokens"),
+    *("teacher.*", "api.base_url", "api.api_key_env", "api.timeout", "api.retries", "api.concurrency"),
+    *("grpo.learning_rate", "cold_start.learning_rate", "forge.guard"),
+)
+
+
+def split_words(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """`[CONFIG] [key=value ...]`"""
+    if words and ("=" not in words[0] or Path(words[0]).exists()):
+        return words[0], list(words[1:])
+    return None, list(words)
+
+
+def find_config(name: str) -> Path:
+    """A file, or the name of a recipe that ships with SkillForge."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    shipped = Path(str(files("skillforge_configs")))
+    recipes = {
+        recipe.relative_to(shipped).with_suffix("").as_posix(): recipe
+        for recipe in (*shipped.glob("*.yaml"), *shipped.glob("cpu/*.yaml"))
+    }
+    recipe = recipes.get(name.removeprefix("configs/").removesuffix(".yaml"))
+    if not recipe:
+        raise InputError(f"{name}: no such config file, and an {unknown('recipe', name, recipes)}.")
+    return recipe
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """A relative path in the file is looked for beside the file first. One in an override is not."""
+    settings = _anchored(apply_overrides(_anchored(read_settings(path), path.parent), overrides), Path.cwd())
+    return validate(RunConfig, settings, f"{path} with its overrides" if overrides else str(path))
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    for section, key in (*_FILE_KEYS, *_CODE_KEYS, ("env", "data_dir"), ("model", "name")):
+        value = settings[section].get(key) if isinstance(settings.get(section), dict) else None
+        if not isinstance(value, str) or not value:
+            continue
+        file, suffix = value, ""
+        if (section, key) in _CODE_KEYS:
+            if not (code := re.fullmatch(r"(.*\.py)(:\w+)", value)):
+                continue
+            file, suffix = code.groups()
+        if (found := folder / Path(file).expanduser()).exists():
+            settings[section] = settings[section] | {key: f"{found.resolve()}{suffix}"}
+    return settings
+
+
+def config_for_run(words: Sequence[str], *, resume: bool) -> RunConfig:
+    """The config that `train` or `forge` was asked for, with its folder decided."""
+    name, overrides = split_words(words)
+    if name and resume and Path(name, "config.yaml").is_file():
+        name, overrides = None, [*overrides, f"output_dir={name}"]
+    path = find_config(name or DEMO)
+    # Only the folder is read here, since the other keys may belong to a stored config.
+    chosen = apply_overrides(read_settings(path), overrides).get("output_dir")
+    folder = Path(str(chosen)).expanduser() if chosen else _default_folder(path.stem, resume)
+    if resume and not name and (folder / "config.yaml").is_file():
+        path = folder / "config.yaml"
+    return read_config(path, [*overrides, f"output_dir={folder}"])
+
+
+def _default_folder(name: str, resume: bool) -> Path:
+    """runs/NAME, runs/NAME-2 and so on: the first that is free or, to resume, the last that is not."""
+    folder, number = Path("runs", name), 1
+    while folder.exists():
+        number += 1
+        following = Path("runs", f"{name}-{number}")
+        if resume and not following.exists():
+            break
+        folder = following
+    return folder
+
+
+def check_resumable(stored: Mapping[str, Any], config: RunConfig) -> None:
+    before = dict(_flat(validate(RunConfig, stored, f"{config.output_dir}/config.yaml").model_dump(mode="json")))
+    after = dict(_flat(config.model_dump(mode="json")))
+    fixed = [
+        f"{key} (was {before.get(key)!r}, now {after.get(key)!r})"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key) and not any(fnmatch(key, pattern) for pattern in _MAY_CHANGE)
+    ]
+    if fixed:
+        raise InputError(
+            f"{config.output_dir}: a resumed run may not change {', '.join(fixed)}. "
+            f"To go on as it was, pass only {config.output_dir} --resume."
+        )
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

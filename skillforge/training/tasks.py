@@ -1,0 +1,43 @@
+"""Which tasks are played when."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from skillforge.core.config import unknown
+from skillforge.core.environment import Environment
+from skillforge.core.errors import InputError
+from skillforge.core.seeding import keyed_rng
+from skillforge.core.types import Task
+from skillforge.rollout.environments import calling
+
+
+def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
+    if split not in environment.splits:
+        raise InputError(f"The environment has an {unknown('split', split, environment.splits)}.")
+    with calling(f"The environment's tasks({split!r})"):
+        tasks = environment.tasks(split)
+    if not tasks:
+        raise InputError(f"The environment has no tasks in its {split} split.")
+    return tasks
+
+
+def refuse_overlap(train: Sequence[Task], held_out: Sequence[Task], split: str) -> None:
+    ids = {task.id for task in held_out}
+    if shared := next((task for task in train if task.id in ids), None):
+        raise InputError(f"Task {shared.id} is in both the train and the {split} split, so it is not held out.")
+
+
+def fixed_sample(tasks: Sequence[Task], limit: int | None) -> list[Task]:
+    """The same for every seed, so that runs compare."""
+    return [tasks[index] for index in sorted(_order(len(tasks), "sample")[:limit])]
+
+
+def draw(tasks: Sequence[Task], first: int, count: int, *key: str | int) -> list[Task]:
+    """Places `first` onward of an endless order in which each task comes once an epoch."""
+    places = (divmod(place, len(tasks)) for place in range(first, first + count))
+    return [tasks[_order(len(tasks), *key, epoch)[index]] for epoch, index in places]
+
+
+@lru_cache(maxsize=4)
+def _order(count: int, *key: str | int) -> list[int]:
+    return keyed_rng("tasks", *key).sample(range(count), count)
