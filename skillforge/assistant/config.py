@@ -24,7 +24,7 @@ class Learning(Section):
     neighbours: int = Field(5, ge=1)
     related_from: float = Field(0.4, ge=0, le=1)
     """The judge sees only skills at least this similar to the candidate."""
-    twin_from: float = Field(0.8, ge=0, le=1)
+    twin_from: float = Field(0.85, ge=0, le=1)
     """A candidate this similar to a skill is merged into it, even if the judge would add it."""
     turn_chars: int = Field(2000, ge=100, le=10_000)
 

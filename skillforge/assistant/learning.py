@@ -11,7 +11,7 @@ from skillforge.assistant import prompts
 from skillforge.assistant.config import Learning
 from skillforge.assistant.lessons import Lesson, Lessons
 from skillforge.assistant.redaction import redact
-from skillforge.assistant.retrieval import ALWAYS, Retriever
+from skillforge.assistant.retrieval import ALWAYS, Match, Retriever
 from skillforge.assistant.store import SHARED, Conflict, NotFound, Store
 from skillforge.core.protocols import ChatModel, ChatReply
 from skillforge.llm.replies import Model, UnusableReply, parse_reply
@@ -79,7 +79,7 @@ class Learner:
                 continue  # The skill was edited or deleted while the models were at work.
 
     def _decide(self, lesson: Lesson, extraction: prompts.Extraction) -> Outcome:
-        if extraction.kind == "one_off" or not redact(extraction.instruction).strip():
+        if extraction.kind == "question" or not redact(extraction.instruction).strip():
             return Outcome("discard", "nothing lasting was asked for")
         if _grounding(extraction.instruction, " ".join(lesson.turns)) < MIN_GROUNDING:
             return Outcome("discard", "the extracted rule is not in the user's words")
@@ -92,13 +92,20 @@ class Learner:
             return Outcome("discard", f"{same[0].name!r} already says it", same[0])
         request = prompts.judge(candidate, [match.skill for match in near])
         verdict = _read(self._roles["judge"].chat([request])[0], prompts.Verdict)
-        named = verdict.action != "add" and verdict.number and 1 <= verdict.number <= len(near)
-        target = near[verdict.number - 1 if named and verdict.number else 0].skill
+        target = dict(enumerate(near, start=1)).get(verdict.number or 1, near[0]).skill
         if verdict.action == "discard":
             return Outcome("discard", f"{target.name!r} already covers it", target)
-        if verdict.action == "add" and near[0].score < self._config.twin_from:
-            return Outcome("add", "it is for a task of its own", candidate)
-        return self._merge(target, candidate)
+        if verdict.action == "merge":
+            return self._merge(target, candidate)
+        twins = [match.skill for match in near if self._is_twin(candidate, match)]
+        if twins:
+            return self._merge(twins[0], candidate)
+        return Outcome("add", "it is for a task of its own", candidate)
+
+    def _is_twin(self, candidate: Skill, match: Match) -> bool:
+        """Nearly the same text, or nearly the same occasion. A small judge says `add` to everything."""
+        occasions = self._retriever.similarity(candidate.when_to_apply, match.skill.when_to_apply)
+        return max(match.score, occasions) >= self._config.twin_from
 
     def _merge(self, skill: Skill, candidate: Skill) -> Outcome:
         if len(skill.principle) > MAX_MERGED_CHARS:
@@ -155,7 +162,7 @@ def _candidate(extraction: prompts.Extraction) -> Skill:
         "principle": instruction,
         "when_to_apply": _clean(extraction.when),
         "triggers": [_clean(trigger) for trigger in extraction.triggers[:MAX_LISTED]],
-        "tags": [ALWAYS, *tags] if extraction.kind == "always" else tags,
+        "tags": [ALWAYS, *tags] if extraction.kind == "universal" else tags,
         "state": State.TRIAL,
     }
     return make_skill(fields, "the extracted skill")

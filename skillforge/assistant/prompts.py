@@ -23,10 +23,12 @@ class Rewrite(BaseModel):
 
 
 class Extraction(BaseModel):
+    """In the order in which a small model best fills it in."""
+
+    when: str = Field("", json_schema_extra={"maxLength": 120})
     instruction: str = _up_to(600)
-    kind: Literal["one_off", "task", "always"]
+    kind: Literal["question", "preference", "universal"]
     name: str = Field("", json_schema_extra={"maxLength": 50})
-    when: str = Field("", json_schema_extra={"maxLength": 160})
     triggers: list[str] = []
     tags: list[str] = []
 
@@ -49,9 +51,9 @@ EXTRACT = """\
 You read what a user wrote to an assistant, and note how they want things done in future. Do not answer them.
 Keep lasting constraints and procedures. Drop the particulars of the case: names, topics, pasted text. \
 Invent nothing, and write in the user's language. Messages marked (earlier) are context only.
-Reply in JSON: instruction (the rules, as commands), kind (task: for one kind of task; always: for every \
-reply; one_off: nothing lasting was said), name, when (the requests that it is for), triggers (short \
-sample requests), tags."""
+Reply in JSON: when (the kind of task), instruction (all their rules for it, as commands, or none), kind \
+(preference: rules for that task; universal: rules for every reply, whatever the task; question: no lasting \
+rule), name, triggers (short sample requests), tags."""
 
 JUDGE = """\
 You keep a user's library of skills free of duplicates. Compare the candidate with the numbered skills.
@@ -59,40 +61,36 @@ merge: it is for the same task as one of them, and adds or changes a rule. disca
 says all of it. add: it is for a different task. Reply in JSON, with the number of the closest skill."""
 
 MERGE = """\
-Rewrite a skill so that it includes a newer wish of the same user. Keep each old rule that still holds. Where \
-they conflict, the newer wish wins. Say each rule once, and invent nothing. Reply in JSON."""
+Rewrite a skill so that it includes a newer wish of the same user. Keep each old rule that still holds. \
+Where they conflict, the newer wish wins. Say each rule once, and invent nothing. Reply in JSON."""
 
-_NOTHING = {
-    "instruction": "none",
-    "kind": "one_off",
-    "name": "none",
-    "when": "none",
-    "triggers": [],
-    "tags": [],
-}
-_EXTRACT_EXAMPLES: list[tuple[str, dict[str, Any]]] = [
-    (
-        "1. Draft a mail to Acme about the late invoice.\n2. No greeting, and keep mails under 80 words.",
-        {
-            "instruction": "Write mails with no greeting, in under 80 words.",
-            "kind": "task",
-            "name": "Short mails",
-            "when": "Drafting a mail.",
-            "triggers": ["draft a mail"],
-            "tags": ["mail"],
-        },
-    ),
-    ("1. How tall is Mount Kenya?\n2. And in feet?", _NOTHING),
+
+def _noted(when: str, instruction: str, kind: str, name: str, trigger: str = "") -> dict[str, Any]:
+    lists = {"triggers": [trigger] if trigger else [], "tags": []}
+    return {"when": when, "instruction": instruction, "kind": kind, "name": name, **lists}
+
+
+_EXTRACT_EXAMPLES = [
     (
         "1. Whatever I ask, use British spelling.",
-        {
-            "instruction": "Use British spelling.",
-            "kind": "always",
-            "name": "British spelling",
-            "when": "Every reply.",
-            "triggers": [],
-            "tags": ["spelling"],
-        },
+        _noted("Any request", "Use British spelling.", "universal", "British spelling"),
+    ),
+    (
+        "1. Draft a mail to Acme about the late invoice.\n2. No greeting.\n3. Keep it under 80 words.",
+        _noted(
+            "Drafting mails", "Use no greeting. Stay under 80 words.", "preference", "Mails", "draft a mail"
+        ),
+    ),
+    ("1. How tall is Mount Kenya?\n2. And in feet?", _noted("Asking for facts", "none", "question", "none")),
+    (
+        "1. When you write SQL, always put keywords in capitals and avoid subqueries.",
+        _noted(
+            "Writing SQL",
+            "Put SQL keywords in capitals. Avoid subqueries.",
+            "preference",
+            "SQL style",
+            "write a SQL query",
+        ),
     ),
 ]
 
@@ -117,8 +115,8 @@ def judge(candidate: Skill, neighbours: Sequence[Skill]) -> ChatRequest:
     known = "1. Mails: Use no greeting.\n2. SQL: Write keywords in capitals.\nCandidate: "
     examples: list[tuple[str, dict[str, Any]]] = [
         (known + "Recipes: Give weights in grams.", {"action": "add", "number": 1}),
-        (known + "Queries: Indent SQL by two spaces.", {"action": "merge", "number": 2}),
         (known + "Mail style: Leave out the greeting.", {"action": "discard", "number": 1}),
+        (known + "Queries: Indent SQL by two spaces.", {"action": "merge", "number": 2}),
     ]
     schema = Verdict.model_json_schema()
     schema["properties"]["number"] = {"type": "integer", "enum": list(range(1, len(neighbours) + 1))}
@@ -156,5 +154,8 @@ def _request(
     messages = [{"role": "system", "content": task}]
     for asked, answer in examples:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": json.dumps(answer)}]
+    schema.pop("description", None)
+    for field in schema["properties"].values():
+        field.pop("default", None)
     schema |= {"required": list(schema["properties"]), "additionalProperties": False}
-    return ChatRequest([*messages, {"role": "user", "content": question}], seed=0, schema=schema)
+    return ChatRequest([*messages, {"role": "user", "content": question}], schema=schema)

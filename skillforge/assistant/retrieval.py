@@ -106,6 +106,9 @@ class Retriever:
         scores = view.index.meanings @ self._vectors.embed([search_text(skill)])[0]
         return self._matches(user, view, scores, np.argsort(-scores, kind="stable")[:limit].tolist())
 
+    def similarity(self, one: str, other: str) -> float:
+        return float(np.dot(*self._vectors.embed([one, other]))) if one and other else 0.0
+
     def _scores(self, view: _View, queries: Sequence[str], dense_weight: float) -> np.ndarray:
         """Each skill's best score over the queries."""
         queries = [query for query in queries if query.strip()]

@@ -50,10 +50,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for model in {assistant.models[role] for role in ("extract", "judge", "merge")}:
             model.check()  # type: ignore[attr-defined]
         if config.role("extract").base_url is None:
-            print(
-                f"Learning with {assistant.models['extract'].name}, in this process. A small model learns poorly:"
-            )
-            print("set upstream.base_url and upstream.model to use a larger one.")
+            print(f"Learning with {assistant.models['extract'].name}, in this process.")
+            print("A small model learns poorly: set upstream.base_url and upstream.model for a larger one.")
         console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
             progress.add_task("Chats", total=sum(map(len, files.values())))

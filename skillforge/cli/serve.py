@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> None:
         if config.upstream.base_url is None:
             assistant.models["chat"].check()  # type: ignore[attr-defined]
             log.warning(
-                "No upstream is set, so %s answers and learns in this process. A small model is poor at both: "
-                "set upstream.base_url and upstream.model.",
+                "No upstream is set, so %s answers and learns in this process. A small model is poor at "
+                "both: set upstream.base_url and upstream.model.",
                 config.upstream.model,
             )
         try:  # Load the embedder and index the skills now, not in the first chat.

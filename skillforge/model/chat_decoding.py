@@ -19,6 +19,7 @@ from skillforge.llm.replies import as_tool
 from skillforge.model.chat_writer import Vocabulary, Writer, Writing
 
 DEFAULT_TEMPERATURE = 0.7
+"""For a request with a seed. One without gets the likeliest reply."""
 MIN_HEAD, MAX_HEAD, KEPT_HEADS = 64, 1024, 4
 """A prompt's head is all before its last message: instructions and examples, which later calls repeat."""
 
@@ -99,7 +100,8 @@ class Decoder:
                 f"the prompt has {len(prompt)} tokens, and the context holds {self._context}"
             )
         limit = min(request.max_tokens or config.max_tokens, config.max_tokens, room)
-        temperature = DEFAULT_TEMPERATURE if config.temperature is None else config.temperature
+        usual = 0.0 if request.seed is None else DEFAULT_TEMPERATURE
+        temperature = usual if config.temperature is None else config.temperature
         rng = keyed_rng("chat", json.dumps(prompt) if request.seed is None else request.seed)
         return Writer(self._vocabulary, prompt, limit, temperature, rng)
 
