@@ -1,0 +1,173 @@
+"""Candidates from a model, in the paper's three stages: analyser, designer and generator."""
+
+import inspect
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from skillforge.memory.asking import Asker, clipped, numbered
+from skillforge.memory.atoms import Question
+from skillforge.memory.frontier import utility
+from skillforge.memory.program import MAX_STEPS, PRIMITIVES, Program, format_program
+from skillforge.memory.proposal import Proposal, Situation
+from skillforge.memory.rollouts import Rollout, Rollouts
+from skillforge.memory.skill import RetrievalSkill
+from skillforge.memory.trie import Experience
+from skillforge.skills.entries import slug
+
+MAX_HISTORY = 30
+MAX_TURN_CHARACTERS = 240
+GENERATOR_TRIES = 3
+
+
+class Analysis(BaseModel):
+    cause: Literal["skill_capability_gap", "skill_over_broad_boundary", "answer_generation_mismatch"]
+    mode: Literal["retrieval_gap", "synthesis_gap"]
+    note: str = Field(max_length=300)
+
+
+class Design(BaseModel):
+    decision: Literal["new_path_candidate", "no_change"]
+    idea: str = Field(max_length=600)
+
+
+class Draft(BaseModel):
+    name: str = Field(min_length=1, max_length=40)
+    description: str = Field(min_length=1, max_length=300)
+    preference: str = Field(max_length=300)
+    program: Program
+
+
+class ModelDesigner:
+    origin: Literal["model"] = "model"
+
+    def __init__(self, asker: Asker, rollouts: Rollouts) -> None:
+        self._asker, self._rollouts = asker, rollouts
+
+    def propose(self, situation: Situation) -> Proposal:
+        analyses = self._analyse(situation)
+        notes: dict = {"analyses": [{"question": text, **found.model_dump()} for text, found in analyses]}
+        if not analyses:
+            return Proposal(notes=notes)
+        background = self._background(situation)
+        design = self._design(background, analyses)
+        notes["design"] = design and design.model_dump()
+        if design is None or design.decision == "no_change":
+            return Proposal(notes=notes)
+        skill, notes["repeats"] = self._generate(background, design, situation)
+        return Proposal([skill] if skill else [], notes=notes)
+
+    def _analyse(self, situation: Situation) -> list[tuple[str, Analysis]]:
+        """One analysis for each question on which the routed skill fell short."""
+        scores = self._rollouts.scores(situation.frontier, situation.batch)
+        rollouts = self._rollouts.routed(situation.routed, situation.batch)
+        questions, prompts = [], []
+        for place, (question, rollout) in enumerate(zip(situation.batch, rollouts, strict=True)):
+            if rollout.score is not None and rollout.score < 1:
+                better = [name for name, row in scores.items() if row[place] > rollout.score]
+                questions.append(question.text)
+                prompts.append(self._case(question, situation.routed[place], rollout, better))
+        replies = self._asker.values("analyser", prompts, Analysis, max_tokens=200)
+        return [(text, reply) for text, reply in zip(questions, replies, strict=True) if reply]
+
+    def _case(self, question: Question, skill: RetrievalSkill, rollout: Rollout, better: list[str]) -> str:
+        atoms = self._rollouts.memory_of(question.history).atoms
+        found = [atoms[position] for position in rollout.evidence]
+        missed = set(question.evidence).difference(*((atom.id, atom.session) for atom in found))
+        needed = [atom.dated_line for atom in atoms if missed & {atom.id, atom.session}][:5]
+        lines = [
+            "A skill searched a long conversation, and fell short. Give the cause:",
+            "- skill_capability_gap: no skill can find what this question needs",
+            "- skill_over_broad_boundary: another skill suits it, and this one claims too much",
+            "- answer_generation_mismatch: the turns were found, and the answer misused them",
+            "and the mode: retrieval_gap if turns were missed, or synthesis_gap if not.",
+            'Reply as {"cause": "...", "mode": "...", "note": "what was missing, in one sentence"}.\n',
+            f"Question: {question.text}",
+            f"Reference answer: {question.answer}" if question.answer else "",
+            f"Answer given: {clipped(rollout.answer)}" if rollout.answer else "",
+            f"Skill: {skill.name} ({format_program(skill.program)}), score {rollout.score:.2f}",
+            f"Skills that did better: {', '.join(better) or 'none'}",
+            f"Turns found:\n{numbered([atom.dated_line for atom in found], MAX_TURN_CHARACTERS)}",
+            f"Turns missed:\n{numbered(needed, MAX_TURN_CHARACTERS)}" if needed else "",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def _background(self, situation: Situation) -> str:
+        """The primitives, the catalogue with its metrics, and the history."""
+        scores = self._rollouts.scores(situation.frontier, situation.window)
+        catalogue = "\n".join(
+            f"- {skill.name}, score {utility(scores[skill.name]):.2f}: {format_program(skill.program)}. "
+            + clipped(skill.description)
+            for skill in situation.frontier
+        )
+        history = [experience for experience in situation.trie if experience.origin != "seed"]
+        return (
+            "You improve how an agent searches a long conversation. A skill is a sequence of these "
+            f"primitives, each of which adds to the scores of turns:\n{_primitives()}\n\n"
+            f"Skills so far:\n{catalogue}"
+            + (f"\n\nPaths already tried:\n{_listed(history[-MAX_HISTORY:])}" if history else "")
+        )
+
+    def _design(self, background: str, analyses: Sequence[tuple[str, Analysis]]) -> Design | None:
+        counts = Counter(f"{found.cause} with {found.mode}" for _, found in analyses)
+        cases = numbered([f"{text} {found.cause}: {found.note}" for text, found in analyses])
+        prompt = (
+            f"{background}\n\nFailures in the last batch:\n{cases}\n"
+            f"In all: {', '.join(f'{count} of {kind}' for kind, count in counts.most_common())}.\n\n"
+            "Would a new sequence of primitives mend several of these failures? "
+            'Reply as {"decision": "new_path_candidate" or "no_change", "idea": "which steps, and why"}.'
+        )
+        return self._asker.values("designer", [prompt], Design, max_tokens=300)[0]
+
+    def _generate(
+        self, background: str, design: Design, situation: Situation
+    ) -> tuple[RetrievalSkill | None, list[str]]:
+        """The new skill if there is one, and the tried paths that the model offered before it."""
+        prompt = (
+            f"{background}\n\nWrite a new skill for this idea: {clipped(design.idea)}\n"
+            f"Its program has at most {MAX_STEPS} steps, and a search comes before any expansion. "
+            "Name no person or fact from the conversation.\n"
+            'Reply as {"name": "...", "description": "which questions it is for", "preference": '
+            '"which turns it prefers", "program": [{"primitive": "...", "weight": 1}, ...]}.'
+        )
+        repeats: list[str] = []
+        for _ in range(GENERATOR_TRIES):
+            draft = self._asker.values("generator", [prompt], Draft, max_tokens=700)[0]
+            if draft is None:
+                break
+            skill = _skill(draft)
+            tried = situation.trie.get(skill.path)
+            if tried is None:
+                return skill, repeats
+            repeats.append(format_program(skill.program))
+            taken = _listed([tried, *situation.trie.continuations(skill.path)[:MAX_HISTORY]])
+            prompt += f"\n\nYou wrote a path that was tried. Write one that is not among these:\n{taken}"
+        return None, repeats
+
+
+def _skill(draft: Draft) -> RetrievalSkill:
+    description = " ".join(draft.description.split()) or "; ".join(step.phrase() for step in draft.program)
+    fields = {"description": description, "preference": draft.preference, "program": draft.program}
+    content_hash = RetrievalSkill(name="draft", **fields).content_hash
+    return RetrievalSkill(name=f"{slug(draft.name)[:40].strip('-')}-{content_hash[:6]}", **fields)
+
+
+def _listed(experiences: Sequence[Experience]) -> str:
+    return "\n".join(
+        f"- {format_program(tried.skill.program)}: {tried.fate}, score {tried.train or 0:.2f}"
+        for tried in experiences
+    )
+
+
+def _primitives() -> str:
+    lines = []
+    for name, kind in PRIMITIVES.items():
+        settings = "; ".join(
+            f"{key}: {field.description}" if key != "weight" else f"weight: usually {field.default}"
+            for key, field in kind.model_fields.items()
+            if key != "primitive"
+        )
+        lines.append(f"- {name} ({settings}). {inspect.getdoc(kind)}")
+    return "\n".join(lines)

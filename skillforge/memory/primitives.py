@@ -1,0 +1,198 @@
+"""The six primitives that need no model.
+
+A search adds standardised scores, so every weight is in standard deviations of one search.
+A class's docstring and its fields' descriptions are shown to the generator, and the fields'
+examples are the values that the path search tries.
+"""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+from pydantic import ConfigDict, Field, field_validator
+
+from skillforge.core.config import Section
+from skillforge.memory.dates import window_in
+from skillforge.memory.graph import Relation
+from skillforge.memory.state import State
+from skillforge.memory.store import Memory
+
+ANCHORS = 5
+"""How many of the best atoms an expansion starts from."""
+HOP_DECAY = 0.5
+_FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS)
+
+
+def _weight(default: float, *others: float) -> Any:
+    return Field(default, gt=0, le=10, examples=[default, *others], description="above 0, up to 10")
+
+
+def _standardised(scores: np.ndarray) -> np.ndarray:
+    return ((scores - scores.mean()) / (scores.std() or 1)).astype(np.float32)
+
+
+class Primitive(Section):
+    model_config = ConfigDict(json_schema_serialization_defaults_required=True)
+
+    is_entry: ClassVar[bool] = False
+
+    def phrase(self) -> str:
+        """What the step does, in words for a skill's description."""
+        raise NotImplementedError
+
+
+class Operation(Primitive):
+    def apply(self, state: State, memory: Memory) -> None:
+        raise NotImplementedError
+
+
+class EntitySearch(Operation):
+    """Finds turns about the people and things that the question names."""
+
+    is_entry = True
+    primitive: Literal["entity_search"] = "entity_search"
+    weight: float = _weight(2, 1, 3, 5)
+    role: Literal["any", "speaker"] = Field(
+        "any", examples=["any", "speaker"], description="any, or speaker for what the named person said"
+    )
+    damping: float = Field(0.5, ge=0, lt=1, description="how far the walk strays, from 0 to below 1")
+
+    def apply(self, state: State, memory: Memory) -> None:
+        def shares() -> np.ndarray:
+            index = memory.speakers if self.role == "speaker" else memory.entities
+            rank = index.pagerank(state.query, self.damping)
+            return rank / (rank.max() or 1)
+
+        state.add(self.weight * memory.remember(("entity", state.query, self.role, self.damping), shares))
+
+    def phrase(self) -> str:
+        return "favours the named speaker" if self.role == "speaker" else "follows named people and things"
+
+
+class LexicalSearch(Operation):
+    """Finds turns with the question's own words, by BM25."""
+
+    is_entry = True
+    primitive: Literal["lexical_search"] = "lexical_search"
+    weight: float = _weight(1, 0.5, 1.5)
+    keywords: bool = Field(False, examples=[False, True], description="true drops words like what and did")
+
+    def apply(self, state: State, memory: Memory) -> None:
+        def matches() -> tuple[np.ndarray, np.ndarray]:
+            words = state.query.split()
+            if self.keywords:
+                words = [word for word in words if word.lower().strip("?,.") not in _FUNCTION_WORDS]
+            scores = memory.words.scores(" ".join(words))
+            return _standardised(scores), scores > 0
+
+        scores, matched = memory.remember(("lexical", state.query, self.keywords), matches)
+        state.add(self.weight * scores, matched)
+
+    def phrase(self) -> str:
+        return "matches keywords" if self.keywords else "matches exact words"
+
+
+class DenseSearch(Operation):
+    """Finds turns with a similar meaning, by embeddings."""
+
+    is_entry = True
+    primitive: Literal["dense_search"] = "dense_search"
+    weight: float = _weight(1, 0.5, 1.5)
+    length: float = Field(
+        0, ge=0, le=10, examples=[0, 0.5, 1], description="favours long turns over small talk, 0 to 10"
+    )
+
+    def apply(self, state: State, memory: Memory) -> None:
+        def cosines() -> np.ndarray:
+            return _standardised(memory.vectors @ memory.embedder.embed([state.query], query=True)[0])
+
+        def lengths() -> np.ndarray:
+            return _standardised(np.log1p([len(atom.text) for atom in memory.atoms]))
+
+        gain = self.weight * memory.remember(("dense", state.query), cosines)
+        if self.length:
+            gain += self.length * memory.remember("lengths", lengths)
+        state.add(gain, True)
+
+    def phrase(self) -> str:
+        return "matches meaning in detailed turns" if self.length else "matches meaning"
+
+
+class TemporalFocusExpand(Operation):
+    """Raises turns in a time window."""
+
+    primitive: Literal["temporal_focus_expand"] = "temporal_focus_expand"
+    weight: float = _weight(3, 1, 2, 6)
+    around: Literal["query", "evidence"] = Field(
+        "query",
+        examples=["query", "evidence"],
+        description="query for the dates in the question, or evidence for those of the best turns so far",
+    )
+    days: int = Field(7, ge=0, le=3660, examples=[7, 0, 14], description="days of slack")
+
+    def apply(self, state: State, memory: Memory) -> None:
+        days = memory.days
+        if self.around == "evidence":
+            anchors = state.top(ANCHORS)
+            support = state.support()[anchors]
+            if support.any():
+                near = np.abs(days - days[anchors, None]) <= self.days
+                state.add(self.weight / support.max() * (near * support[:, None]).max(axis=0))
+            return
+        key = ("window", state.query, state.today)
+        window = state.window or memory.remember(key, lambda: window_in(state.query, state.today))
+        if window:
+            # People tell of things after they happen, so the slack is at the end.
+            inside = (days >= window[0].toordinal()) & (days <= window[1].toordinal() + self.days)
+            state.add(np.float32(self.weight) * inside)
+
+    def phrase(self) -> str:
+        return "focuses on the date asked about" if self.around == "query" else "stays with the same occasion"
+
+
+class SimilarityExpand(Operation):
+    """Raises turns that resemble the best turns so far."""
+
+    primitive: Literal["similarity_expand"] = "similarity_expand"
+    weight: float = _weight(0.2, 0.1, 0.4)
+
+    def apply(self, state: State, memory: Memory) -> None:
+        support, gain = state.support(), np.zeros_like(state.scores)
+        for anchor in state.top(ANCHORS):
+            positions, cosines = memory.similar(int(anchor))
+            gain[positions] = np.maximum(gain[positions], support[anchor] * cosines)
+        state.add(self.weight * gain)
+
+    def phrase(self) -> str:
+        return "gathers similar turns"
+
+
+class RelationExpand(Operation):
+    """Passes each turn's score to its neighbours in the conversation, and to its causes and results."""
+
+    primitive: Literal["relation_expand"] = "relation_expand"
+    weight: float = _weight(0.3, 0.15, 0.5)
+    prefer: tuple[Relation, ...] = Field(
+        (),
+        max_length=8,
+        examples=[(), ("reply",), ("next",), ("previous",), ("cause", "reason", "result")],
+        description="a list of next, previous, reply, cause, reason, result, detail, update",
+    )
+    hops: int = Field(1, ge=1, le=3, examples=[1, 2], description="1 to 3")
+
+    @field_validator("prefer", mode="before")
+    @classmethod
+    def _as_a_set(cls, kinds: Any) -> Any:
+        kinds = kinds.split(",") if isinstance(kinds, str) else kinds
+        return sorted(set(map(str, kinds))) if isinstance(kinds, list | tuple) else kinds
+
+    def apply(self, state: State, memory: Memory) -> None:
+        passed, gain = state.support(), np.zeros_like(state.scores)
+        for hop in range(self.hops):
+            passed = memory.relations.spread(passed, state.relations or self.prefer)
+            gain += HOP_DECAY**hop * passed
+        state.add(self.weight * gain)
+
+    def phrase(self) -> str:
+        reach = "the wider context" if self.hops > 1 else "neighbouring turns"
+        return f"reads {reach}" + (f", above all the {' and '.join(self.prefer)}" if self.prefer else "")

@@ -1,0 +1,153 @@
+"""Choosing a skill for each question: a small learned scorer, or a chat model."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from pydantic import create_model
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from skillforge.core.errors import InputError
+from skillforge.core.protocols import Embedder
+from skillforge.memory.asking import Asker, clipped
+from skillforge.memory.skill import RetrievalSkill
+
+WIDTH = 32
+UPDATES = 100
+LEARNING_RATE = 0.01
+LIGHT_DECAY, HEAVY_DECAY = 3.0, 90.0
+"""Weight decay on the question's layer. Under the heavy one, only a strong pattern changes the choice."""
+MIN_QUESTIONS_TO_CROSS_CHECK = 10
+
+
+class Router(Protocol):
+    def choose(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[RetrievalSkill]: ...
+
+
+class _Scorer(nn.Module):
+    centre: torch.Tensor
+    spread: torch.Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.query, self.skill = nn.Linear(size, WIDTH), nn.Linear(size, WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+        # Skills are worded alike, so their embeddings differ little until they are centred and scaled.
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(()))
+
+    def forward(self, queries: torch.Tensor, skills: torch.Tensor) -> torch.Tensor:
+        """[questions, size] and [skills, size] give [questions, skills]."""
+        skills = (skills - self.centre) / self.spread
+        pairs = torch.broadcast_tensors(self.query(queries)[:, None], self.skill(skills)[None])
+        return self.mlp(torch.cat(pairs, dim=-1)).squeeze(-1)
+
+
+def _trained(
+    questions: torch.Tensor, texts: torch.Tensor, rewards: torch.Tensor, decay: float, seed: int
+) -> tuple[_Scorer, float]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        scorer = _Scorer(texts.shape[1])
+    scorer.centre = texts.mean(0)
+    scorer.spread = (texts - scorer.centre).norm(dim=1).mean().clamp(min=0.01)
+    others = [weight for weight in scorer.parameters() if weight is not scorer.query.weight]
+    groups: list[dict] = [{"params": [scorer.query.weight], "weight_decay": decay}, {"params": others}]
+    optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=UPDATES)
+    with torch.enable_grad():
+        for _ in range(UPDATES):
+            loss = nn.functional.cross_entropy(scorer(questions, texts), rewards.softmax(1))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+    return scorer, loss.item()
+
+
+def _routing_pays(questions: torch.Tensor, texts: torch.Tensor, rewards: torch.Tensor, seed: int) -> bool:
+    """Whether a router that learns from half of the questions beats the best single skill on the others.
+
+    A few hundred questions are easily learned by heart, and such a router does worse than none.
+    """
+    if len(questions) < MIN_QUESTIONS_TO_CROSS_CHECK:
+        return False
+    gains = []
+    for seen, unseen in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
+        scorer, _ = _trained(questions[seen], texts, rewards[seen], LIGHT_DECAY, seed)
+        routed = rewards[unseen].gather(1, scorer(questions[unseen], texts).argmax(1, keepdim=True))
+        gains.append(routed[:, 0] - rewards[unseen, rewards.mean(0).argmax()])
+    gain = torch.cat(gains)
+    return bool(gain.mean() > gain.std() / len(gain) ** 0.5)
+
+
+class LearnedRouter:
+    """Scores a question against a skill's text, so a new or edited skill needs no new output."""
+
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._scorer: _Scorer | None = None
+
+    def fit(
+        self,
+        queries: Sequence[str],
+        skills: Sequence[RetrievalSkill],
+        scores: Mapping[str, np.ndarray],
+        seed: int,
+    ) -> float:
+        """Learn afresh, by cross-entropy against the softmax of the rollout scores. Gives the last loss."""
+        questions, texts = self._embed(queries, skills)
+        rewards = torch.tensor(np.array([scores[skill.name] for skill in skills]).T, dtype=torch.float32)
+        # A missing score says nothing for or against its skill, so it stands at the question's mean.
+        rewards = torch.where(rewards.isnan(), rewards.nanmean(1, keepdim=True), rewards).nan_to_num()
+        decay = LIGHT_DECAY if _routing_pays(questions, texts, rewards, seed) else HEAVY_DECAY
+        self._scorer, loss = _trained(questions, texts, rewards, decay, seed)
+        return loss
+
+    def choose(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[RetrievalSkill]:
+        if self._scorer is None:
+            raise RuntimeError("the router has been neither fitted nor loaded")
+        with torch.no_grad():
+            return [skills[place] for place in self._scorer(*self._embed(queries, skills)).argmax(1).tolist()]
+
+    def save(self, path: Path) -> None:
+        if self._scorer is not None:
+            save_file(self._scorer.state_dict(), path)
+
+    @classmethod
+    def load(cls, path: Path, embedder: Embedder) -> "LearnedRouter":
+        router = cls(embedder)
+        try:
+            weights = load_file(path)
+            router._scorer = _Scorer(len(weights["centre"]))
+            router._scorer.load_state_dict(weights)
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise InputError(f"{path}: not a router that this release can read ({error}).") from error
+        return router
+
+    def _embed(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[torch.Tensor]:
+        texts = self._embedder.embed([skill.text for skill in skills])
+        return [torch.tensor(self._embedder.embed(queries, query=True)), torch.tensor(texts)]
+
+
+class ModelRouter:
+    """The ablation in which a chat model reads the catalogue. With no usable reply, the first skill runs."""
+
+    def __init__(self, asker: Asker) -> None:
+        self._asker = asker
+
+    def choose(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[RetrievalSkill]:
+        named = {skill.name: skill for skill in skills}
+        choice = create_model("Choice", skill=(Literal[tuple(named)], ...))
+        catalogue = "\n".join(f"- {skill.name}: {clipped(skill.text)}" for skill in skills)
+        prompts = [
+            f"Ways to search a long conversation:\n{catalogue}\n\n"
+            f'Choose the best one for the question. Reply as {{"skill": "its name"}}.\n\nQuestion: {query}'
+            for query in queries
+        ]
+        replies = self._asker.values("router", prompts, choice, max_tokens=48)
+        return [named[reply.model_dump()["skill"]] if reply else skills[0] for reply in replies]

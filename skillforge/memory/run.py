@@ -1,0 +1,172 @@
+"""A whole evolution run: its folder, progress, logs and resumption."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt
+
+from skillforge.core.errors import InputError
+from skillforge.core.files import read_json
+from skillforge.core.protocols import Embedder
+from skillforge.memory.atoms import History, Question, digest
+from skillforge.memory.config import MemoryConfig
+from skillforge.memory.designer import ModelDesigner
+from skillforge.memory.evolution import Evolution, Progress
+from skillforge.memory.folder import MemoryRun, Origin
+from skillforge.memory.llm_process import LlmProcess
+from skillforge.memory.path_search import PathSearch
+from skillforge.memory.proposal import Proposer
+from skillforge.memory.rollouts import Rollouts, Score
+from skillforge.memory.router import LearnedRouter, ModelRouter, Router
+from skillforge.memory.skill import SEEDS, RetrievalSkill, read_skills, write_skills
+from skillforge.memory.splits import drawn, split
+from skillforge.memory.workspace import Workspace
+from skillforge.records.jsonl import LogFile
+from skillforge.records.terminal import Terminal
+from skillforge.records.wandb_sink import WandbSink
+
+
+class _Checkpoint(BaseModel):
+    progress: Progress
+    metrics_bytes: NonNegativeInt = 0
+    events_bytes: NonNegativeInt = 0
+
+
+def evolve(
+    histories: Sequence[History],
+    run: Path | str,
+    config: MemoryConfig | None = None,
+    embedder: Embedder | None = None,
+) -> dict[str, Any]:
+    """Evolve skills and a router in the folder `run`, or continue there. Gives the run's summary."""
+    folder, terminal = MemoryRun(run), Terminal()
+    config = config or folder.config()
+    config = config.model_copy(update={"embedder": embedder.name}) if embedder else config
+    parts = split(histories, config.split)
+    train, validation = (_questions(part, config) for part in parts)
+    train_ids, validation_ids = ({history.id: history.fingerprint for history in part} for part in parts)
+    asked = digest(*(repr((item.text, item.answer, item.evidence)) for item in train + validation))
+    origin = Origin(train=train_ids, validation=validation_ids, questions=asked)
+
+    with folder.claim(), ExitStack() as stack:
+        folder.check_same(origin, config)
+        if folder.summary_file.exists():
+            terminal.say(f"{folder.path} is already finished.")
+            return read_json(folder.summary_file)
+        checkpoint = _checkpoint(folder, config)
+        workspace = Workspace(config, histories, folder.replies, embedder)
+        folder.begin(origin, config)
+        with terminal.stage("Building memories", len(train_ids) + len(validation_ids)):
+            for name in train_ids | validation_ids:
+                workspace.memory(name)
+                terminal.advance(name)
+        workspace.embedder.embed([question.text for question in train + validation], query=True)
+
+        scores: set[Score] = {config.score, "recall"}
+        rollouts = {
+            score: stack.enter_context(
+                closing(workspace.rollouts(score, folder.path / f"rollouts/{score}.jsonl"))
+            )
+            for score in scores
+        }
+        proposer, router = _proposer(workspace, rollouts), _router(workspace)
+        evolution = Evolution(
+            config, train, validation, rollouts[config.score], proposer, router, checkpoint.progress
+        )
+        _run_steps(evolution, checkpoint, folder, workspace, terminal)
+
+        write_skills(evolution.deployed, folder.skills)
+        write_skills([evolution.best_fixed()], folder.fixed)
+        write_skills([tried.skill for tried in evolution.trie if tried.origin == "seed"], folder.seeds)
+        if isinstance(router, LearnedRouter):
+            router.save(folder.router_file)
+        summary = {
+            "score": config.score,
+            "proposer": config.proposer,
+            "steps": evolution.steps,
+            "train": {"conversations": list(train_ids), "questions": len(train)},
+            "validation": {"conversations": list(validation_ids), "questions": len(validation)},
+            "metrics": evolution.metrics(),
+            "model_calls": workspace.model_counts(),
+            "skills": [skill.name for skill in evolution.deployed],
+        }
+        folder.write(folder.summary_file, summary)
+    return read_json(folder.summary_file)
+
+
+def _run_steps(
+    evolution: Evolution, checkpoint: _Checkpoint, folder: MemoryRun, workspace: Workspace, terminal: Terminal
+) -> None:
+    config = workspace.config
+    source = "a model" if config.proposer == "model" else "path search"
+    with (
+        closing(LogFile(folder.path / "metrics.jsonl", checkpoint.metrics_bytes)) as metrics_log,
+        closing(LogFile(folder.path / "events.jsonl", checkpoint.events_bytes)) as events_log,
+        closing(WandbSink(config.wandb, folder.path, config.model_dump(mode="json"))) as wandb,
+        terminal.stage(f"Evolving by {source}", evolution.steps, evolution.step),
+    ):
+
+        def record(metrics: dict[str, Any], events: Sequence[dict[str, Any]] = ()) -> None:
+            metrics |= {f"model/{name}": count for name, count in workspace.model_counts().items()}
+            metrics_log.write([{"step": evolution.step} | metrics])
+            events_log.write(events)
+            wandb.log(evolution.step, metrics)
+            saved = _Checkpoint(
+                progress=evolution.progress, metrics_bytes=metrics_log.sync(), events_bytes=events_log.sync()
+            )
+            folder.write(folder.state_file, saved.model_dump(mode="json"))
+
+        if not checkpoint.metrics_bytes:
+            record(evolution.metrics())
+        while evolution.step < evolution.steps:
+            metrics, events = evolution.advance()
+            record(metrics, events)
+            terminal.advance(
+                f"validation {config.score} {metrics['validation/routed']:.3f}, "
+                f"{len(evolution.deployed)} skills deployed, {len(evolution.trie)} paths tried"
+            )
+
+
+def _questions(histories: Sequence[History], config: MemoryConfig) -> list[Question]:
+    """Those that can be scored."""
+    by_recall = config.score == "recall"
+    questions = [
+        question
+        for history in histories
+        for question in history.questions
+        if (question.evidence if by_recall else question.answer is not None)
+    ]
+    if not questions:
+        raise InputError(
+            f"No question of {', '.join(history.id for history in histories[:5])} has "
+            f"{'evidence' if by_recall else 'an answer'}, which score={config.score} needs."
+        )
+    return drawn(questions, config.sample, config.seed)
+
+
+def _checkpoint(folder: MemoryRun, config: MemoryConfig) -> _Checkpoint:
+    if folder.state_file.exists():
+        return folder.read(folder.state_file, _Checkpoint)
+    source = (config.seed_skills or SEEDS).expanduser()
+    seeds: dict[tuple[str, ...], RetrievalSkill] = {}
+    for skill in read_skills(source):
+        if seeds.setdefault(skill.path, skill) is not skill:
+            raise InputError(f"{source}: {skill.name} and {seeds[skill.path].name} have the same program.")
+        if config.model is None and any(isinstance(step, LlmProcess) for step in skill.program):
+            raise InputError(f"{source}: {skill.name} has an llm_process step. Set model.model.")
+    return _Checkpoint(progress=Progress.start(list(seeds.values())))
+
+
+def _proposer(workspace: Workspace, rollouts: dict[Score, Rollouts]) -> Proposer:
+    config = workspace.config
+    if config.proposer == "model" and workspace.teacher:
+        return ModelDesigner(workspace.teacher, rollouts[config.score])
+    return PathSearch(rollouts["recall"], config.search_paths, config.seed)
+
+
+def _router(workspace: Workspace) -> Router:
+    if workspace.config.ablation.model_router and workspace.model:
+        return ModelRouter(workspace.model)
+    return LearnedRouter(workspace.embedder)
