@@ -51,14 +51,14 @@ class ForgeConfig(Section):
     max_mutations: NonNegativeInt = 5
     max_skills: PositiveInt = 100
 
-    half_life: PositiveFloat = 80
+    half_life: PositiveFloat = 50
     """Under lift, the steps after which evidence counts half."""
     revival_share: Share = 0.04
     """Under lift, the share of groups that try a retired skill in one arm."""
 
     failures_shown: NonNegativeInt = 3
     failure_chars: int = Field(1500, ge=100)
-    max_child_chars: int = Field(700, ge=50)
+    max_child_chars: int = Field(900, ge=50)
     mutation_prompt: str = MUTATION
     failure_categories: tuple[Annotated[str, Field(min_length=1)], ...] = FAILURE_CATEGORIES
 

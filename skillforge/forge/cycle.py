@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
 from skillforge.core.errors import RunStopped
 from skillforge.core.protocols import ChatModel, ChatReply
-from skillforge.core.seeding import keyed_rng, keyed_seed
+from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Event, Stage
 from skillforge.forge import gate, lift_rules, paper_rules, teacher
 from skillforge.forge.baseline import Comparison
+from skillforge.forge.commissions import Key, additions, mutations
 from skillforge.forge.config import ForgeConfig
 from skillforge.forge.effects import EffectRecord
 from skillforge.forge.fitness import fitness, is_warm
@@ -21,6 +22,9 @@ from skillforge.forge.teacher import Commission
 from skillforge.llm.replies import UnusableReply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import Skill, State
+
+MAX_LABELS = 50
+"""In one cycle. A large seed library can lose thousands of skills to the cap at once."""
 
 _STATE_AFTER = {
     "promoted": State.ACTIVE,
@@ -56,6 +60,10 @@ class Cycle:
     @property
     def rules(self) -> ModuleType:
         return lift_rules if self.config.lift else paper_rules
+
+    @property
+    def _key(self) -> Key:
+        return self.seed, "teacher", self.stage, self.step
 
     def announce(self) -> list[Event]:
         for skill in self.library.living():
@@ -158,38 +166,14 @@ class Cycle:
         }
 
     def _commissions(self, standings: Sequence[Standing]) -> list[Commission]:
-        config = self.config
-        if self.teacher is None or not config.mutation:
+        if self.teacher is None or not self.config.mutation:
             return []
-        if config.append_only:
-            return self._additions()
-        rng = keyed_rng(self.seed, "parents", self.step)
-        weights = self.rules.parent_weights(standings, config)
-        # The order of exponential arrivals is a weighted draw without replacement.
-        arrivals = {parent: rng.expovariate(weight) for parent, weight in weights.items() if weight > 0}
-        return [
-            teacher.mutation(
-                self.library[parent], self.ledger.failures.get(parent, []), config, self._key(parent)
-            )
-            for parent in sorted(arrivals, key=arrivals.__getitem__)[: config.max_mutations]
-        ]
-
-    def _additions(self) -> list[Commission]:
-        """The types that failed since the last cycle take turns, the weakest first."""
-        failures, self.ledger.type_failures = self.ledger.type_failures, {}
-        shown, success = self.config.failures_shown, self.ledger.baselines.previous
-        batches = [
-            [
-                (kind, failures[kind][::-1][start : start + shown])
-                for start in range(0, len(failures[kind]), shown)
-            ]
-            for kind in sorted(failures, key=lambda kind: (success[kind].mean, kind))
-        ]
-        turns = [batch for lap in zip_longest(*batches) for batch in lap if batch]
-        return [
-            teacher.addition(kind, transcripts, self.library, self._key(number))
-            for number, (kind, transcripts) in enumerate(turns[: self.config.max_mutations])
-        ]
+        if self.config.append_only:
+            commissions = additions(self.library, self.ledger, self.config, self._key)
+            self.ledger.type_failures.clear()
+            return commissions
+        weights = self.rules.parent_weights(standings, self.config)
+        return mutations(weights, self.library, self.ledger, self.config, self._key)
 
     def _consult(self, commissions: Sequence[Commission], evictions: Sequence[Decision]) -> None:
         """One batch asks for the children and for labels, also of the skills that children would evict."""
@@ -202,9 +186,9 @@ class Cycle:
                 summary,
                 ledger.failures.get(skill, []),
                 categories,
-                self._key("label", skill),
+                keyed_seed(*self._key, "label", skill),
             )
-            for skill, summary in leaving.items()
+            for skill, summary in islice(leaving.items(), MAX_LABELS)
             if self.teacher and categories
         }
         requests = [commission.request for commission in commissions] + list(labels.values())
@@ -216,13 +200,10 @@ class Cycle:
         for commission, reply in zip(commissions, replies, strict=False):
             self._admit(commission, reply)
         self._apply(evictions[: max(0, len(self.library.living()) - self.config.max_skills)])
-        label_replies = dict(zip(labels, replies[len(commissions) :], strict=True))
+        answers = zip(labels, replies[len(commissions) :], strict=True)
+        labelled = {skill: teacher.read_label(reply, categories) for skill, reply in answers}
         for event in self._retirements():
-            if (
-                self.teacher
-                and labels
-                and (label := teacher.read_label(label_replies[event.skill], categories))
-            ):
+            if self.teacher and (label := labelled.get(event.skill)):
                 event.evidence.update(failure_category=label, labelled_by=f"model:{self.teacher.name}")
             ledger.forget(event.skill)
 
@@ -267,9 +248,6 @@ class Cycle:
 
     def _retirements(self) -> list[Event]:
         return [event for event in self.events if event.kind == "retired"]
-
-    def _key(self, *subject: str | int) -> int:
-        return keyed_seed(self.seed, "teacher", self.stage, self.step, *subject)
 
     def _log(self, kind: str, skill: Skill, summary: str, reason: str = "", **details: Any) -> None:
         numbers = measures(skill, self.ledger, self.config)

@@ -13,7 +13,7 @@ from skillforge.core.seeding import keyed_rng, keyed_seed
 from skillforge.core.types import Episode
 from skillforge.forge import gate, prompts
 from skillforge.forge.teacher import Commission, known_names, skill_request
-from skillforge.forge.transcripts import join, transcribe
+from skillforge.forge.transcripts import Transcript, join, transcribe
 from skillforge.llm.replies import UnusableReply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import State
@@ -31,7 +31,7 @@ def distill(
     per_type: int = 3,
     episodes_shown: int = 4,
     episode_chars: int = 1500,
-    max_skill_chars: int = 700,
+    max_skill_chars: int = 900,
     seed: int = 0,
 ) -> Library:
     """Write up to `general` skills for all tasks, and `per_type` for each task type.
@@ -57,8 +57,9 @@ def distill(
             if written[task_type] < count and attempt < ATTEMPTS_PER_SKILL * count:
                 key = (seed, "distill", task_type, attempt)
                 shown = _contrasting(pools[task_type], episodes_shown, key)
+                transcripts = [transcribe(episode, episode_chars) for episode in shown]
                 commissions[task_type] = _commission(
-                    task_type, shown, episode_chars, library, keyed_seed(*key)
+                    task_type, transcripts, library, max_skill_chars, keyed_seed(*key)
                 )
         if not commissions:
             break
@@ -89,14 +90,13 @@ def distill(
 
 
 def _commission(
-    task_type: str, episodes: list[Episode], max_chars: int, library: Library, seed: int
+    task_type: str, transcripts: list[Transcript], library: Library, max_chars: int, seed: int
 ) -> Commission:
     scope = (task_type,) if task_type else ()
-    transcripts = [transcribe(episode, max_chars) for episode in episodes]
     prompt = Template(prompts.DISTILLATION).substitute(
         scope=prompts.describe_scope(scope), known=known_names(library, task_type), episodes=join(transcripts)
     )
-    return Commission(skill_request(prompt, seed), scope, transcripts)
+    return Commission(skill_request(prompt, max_chars, seed), scope, transcripts)
 
 
 def _contrasting(episodes: list[Episode], count: int, key: tuple[str | int, ...]) -> list[Episode]:

@@ -11,8 +11,8 @@ from itertools import accumulate
 from statistics import NormalDist
 
 INTERVAL_Z = 1.96
-CHANGE_Z = 2.8
-FALSE_ALARMS = 0.15
+CHANGE_MARGIN = 0.7
+"""A change needs this much more than a decision does, since every date is tried for it."""
 MAX_PERIODS = 24
 PRIOR_SPREAD = 0.1
 """The size of effect that is expected before any evidence."""
@@ -114,7 +114,8 @@ class EffectRecord:
     @property
     def bar(self) -> float:
         """The z that a decision needs. It rises with every look, as each is a chance of a false alarm."""
-        return -NormalDist().inv_cdf(FALSE_ALARMS / (self.looks + 10))
+        # The chances have a finite sum, so false alarms level off however long the run.
+        return -NormalDist().inv_cdf(0.01 / (1 + self.looks / 50) ** 2)
 
     def close_period(self, kept: float) -> None:
         self.periods = [period.faded(kept) for period in self.periods]
@@ -136,7 +137,7 @@ class EffectRecord:
             abs(before.mean - after.mean) / math.hypot(before.error, after.error)
             for before, after in zip(earlier, later, strict=True)
         ]
-        if gaps and max(gaps) > CHANGE_Z:
+        if gaps and max(gaps) > self.bar + CHANGE_MARGIN:
             last = gaps.index(max(gaps))
             self.changed_from = earlier[last].mean
             del self.periods[: last + 1]

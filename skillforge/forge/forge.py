@@ -69,6 +69,7 @@ class Forge:
 
     def _adopt(self, library: Library, ledger: Ledger) -> None:
         self.library, self._ledger = library, ledger
+        self._teacher_is_down = False
         retriever = TextRetriever(self._embedder) if self._retrieval == "text" else TypeRetriever()
         self._ranking = Ranking(library, ledger, self.config, retriever, self.top_k)
 
@@ -141,6 +142,13 @@ class Forge:
 
     def seeded(self) -> list[Event]:
         """One event for each living skill, to open a log with."""
+        config, living = self.config, len(self.library.living())
+        if config.runs_cycles and config.retires and living > config.max_skills:
+            log.warning(
+                "The library has %d skills, and the first cycle will cut it to forge.max_skills (%d).",
+                living,
+                config.max_skills,
+            )
         return self._pass("pre_retirement", 0).announce()
 
     def pre_retire(self) -> list[Event]:
@@ -161,15 +169,19 @@ class Forge:
         """Run one cycle now. Log its events, then call `check_teacher`."""
         if not self.config.runs_cycles:
             return []
+        silent_before = self._ledger.silent_cycles
         events = self._pass("rl", step).run()
+        # Not part of the state, so that a resumed run asks the teacher again before it stops.
+        self._teacher_is_down = self._ledger.silent_cycles >= max(MAX_SILENT_CYCLES, silent_before + 1)
         self._ranking.rebuild()
         return events
 
     def check_teacher(self) -> None:
-        if self._ledger.silent_cycles >= MAX_SILENT_CYCLES:
+        """Raise `RunStopped` if the last cycle was the third in a row without any reply."""
+        if self._teacher_is_down:
             raise RunStopped(
-                f"The teacher gave no reply in {self._ledger.silent_cycles} cycles in a row. Check teacher.model "
-                "and teacher.base_url, then resume the run."
+                f"The teacher gave no reply in {self._ledger.silent_cycles} cycles in a row. "
+                "Check teacher.model and teacher.base_url, then resume the run."
             )
 
     def _pass(self, stage: Stage, step: int) -> Cycle:

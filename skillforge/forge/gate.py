@@ -6,7 +6,9 @@ from difflib import SequenceMatcher
 
 from skillforge.skills.skill import Skill
 
-NEAR_COPY = 0.9
+NEAR_COPY = 0.95
+PADDED_COPY = 0.8
+_NEGATIONS = {"no", "not", "never", "don", "avoid", "without", "unless"}
 _EVERYDAY_ANSWERS = {"yes", "no", "true", "false", "none"}
 
 
@@ -14,7 +16,7 @@ def refusal(
     child: Skill, known: Iterable[Skill], answers: Iterable[str], max_chars: int, parent: Skill | None = None
 ) -> tuple[str, str] | None:
     """A code and a clause that say why the skill is refused. None if it passes."""
-    if (length := len(_text(child))) > max_chars:
+    if (length := len(child.name + child.principle + child.when_to_apply)) > max_chars:
         return "too_long", f"it has {length} characters, and the limit is {max_chars}"
     words = _words(child.principle)
     if len(set(words)) < 2 or len(set(words)) < len(words) / 3:
@@ -36,10 +38,14 @@ def _covers(other: Skill, child: Skill) -> bool:
 
 
 def _nearly_equal(old: list[str], new: list[str]) -> bool:
+    """One changed word can be the whole repair of a short rule. A word or two more or less is none."""
     matcher = SequenceMatcher(None, old, new, autojunk=False)
-    if matcher.real_quick_ratio() < NEAR_COPY or matcher.quick_ratio() < NEAR_COPY:
+    if matcher.real_quick_ratio() < PADDED_COPY or matcher.quick_ratio() < PADDED_COPY:
         return False
-    return matcher.ratio() >= NEAR_COPY
+    if _NEGATIONS & (set(old) ^ set(new)):
+        return False
+    edits = {edit for edit, *_ in matcher.get_opcodes()} - {"equal"}
+    return matcher.ratio() >= (PADDED_COPY if edits in ({"insert"}, {"delete"}) else NEAR_COPY)
 
 
 def _text(skill: Skill) -> str:

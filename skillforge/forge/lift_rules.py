@@ -11,9 +11,11 @@ from skillforge.forge.standing import Decision, Standing
 from skillforge.skills.skill import State
 
 DEMOTE_Z = 1.0
+"""Well under the bar for becoming stable, which is the hysteresis."""
 LEARNED_SHARE = 1 / 3
 """A skill is learned once its effect is surely under this share of what it surely was."""
 LEARNED_SLACK = 0.05
+"""Differences in success that are too small to count. Every effect shrinks as success nears 1."""
 
 promote = paper_rules.promote
 
@@ -33,7 +35,7 @@ def demote(skills: Sequence[Standing], config: ForgeConfig) -> list[Decision]:
     decisions = []
     for each in in_state(skills, State.STABLE):
         if obsolete := replaced.get(each.skill.id) or _learned(each):
-            decisions.append(replace(obsolete, kind="demoted"))
+            decisions.append(replace(obsolete, kind="demoted", reason=""))
         elif each.lift.looks and each.lift.effect.z < DEMOTE_Z:
             decisions.append(
                 Decision(each.skill.id, "demoted", f"{_record(each)} no longer shows that it helps")
@@ -108,7 +110,7 @@ def _harmful(standing: Standing) -> Decision | None:
 def _learned(standing: Standing) -> Decision | None:
     """It once helped, it now makes no difference, and the policy does alone what it did with it."""
     best, now = standing.lift.best, standing.lift.effect
-    margin = LEARNED_SHARE * best.low
+    margin = LEARNED_SHARE * (best.low - LEARNED_SLACK)
     with_it = best.success_without + best.mean
     if not -margin < now.low < now.high < margin or now.success_without < with_it - LEARNED_SLACK:
         return None

@@ -1,7 +1,7 @@
 """Which skills go into a prompt. Skills are rows of one array, so that a draw among thousands is quick."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Task
 from skillforge.forge.config import ForgeConfig
-from skillforge.forge.effects import EffectRecord
+from skillforge.forge.draws import deal, draw, first_by
+from skillforge.forge.effects import Effect
 from skillforge.forge.fitness import fitness, fitness_bounds
 from skillforge.forge.ledger import Ledger
 from skillforge.skills.library import Library
@@ -18,11 +19,11 @@ from skillforge.skills.skill import Skill, State
 
 TEXT_POOL = 3
 """Retrieval by text passes on this many times K skills."""
-TESTED_SHARE = 2 / 3
+TESTED_SHARE = 5 / 6
+"""Under lift, the share of a group's skills that only one arm sees."""
 SHIFT_BOOST = 10
+"""Retired skills are tried this much more often on a task type whose success has just fallen."""
 DUEL_GROUPS = 24
-DOUBT_FLOOR = 0.1
-DOUBT_SLOPE = 0.6
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Ranking:
         self._ids += [skill.id for skill in new]
         self._places = {skill_id: place for place, skill_id in enumerate(self._ids)}
         self._living, self._trial, self._may_return = np.zeros((3, len(self._ids)), dtype=bool)
+        # Training draws by merit, tests are drawn by doubt, and evaluation ranks by proof.
         self._uses, self._merit, self._proof, self._doubt = np.zeros((4, len(self._ids)))
         self.refresh(self._ids)
 
@@ -76,12 +78,12 @@ class Ranking:
                 self._merit[place] = 0.1 + fitness(skill, self._config)
                 self._proof[place] = fitness_bounds(skill)[0]
                 continue
-            effect = (self._ledger.effects.get(skill_id) or EffectRecord()).effect
+            record = self._ledger.effects.get(skill_id)
+            effect = record.effect if record else Effect()
             z = max(-3.0, min(3.0, effect.z))
             self._merit[place] = 1 / (1 + math.exp(-z))
             self._proof[place] = effect.shrunk
-            # Tests go to the skills whose state looks wrong: the living that harm, the retired that help.
-            self._doubt[place] = DOUBT_FLOOR + math.exp(-DOUBT_SLOPE * z) if living else math.exp(z)
+            self._doubt[place] = _doubt(z, effect.groups) if living else math.exp(z)
 
     def best(self, task: Task) -> tuple[Skill, ...]:
         """Skills on trial come last, and the rest by what their record proves."""
@@ -89,8 +91,8 @@ class Ranking:
         trial, proof = self._trial[places], self._proof[places]
         # A hard type's own skills are less fit than general ones through no fault of theirs.
         reserved = math.ceil(self._top_k / 3) if self._by_text or not self._config.lift else 0
-        nearest = _first((trial, -relevance, -proof), reserved)
-        proven = _first((trial, -proof, -relevance), self._top_k)
+        nearest = first_by((trial, -relevance, -proof), reserved)
+        proven = first_by((trial, -proof, -relevance), self._top_k)
         chosen = list(dict.fromkeys([*nearest, *proven]))[: self._top_k]
         return self._in_prompt_order(places[chosen].tolist())
 
@@ -99,22 +101,22 @@ class Ranking:
     ) -> list[Assignment]:
         config = self._config
         rng = np.random.default_rng(keyed_seed(seed, "assign", stage, step, group, task.id))
-        places, relevance = self._candidates(task)
+        places, relevance = self._candidates(task, seek_untried=stage == "pre_retirement")
         size = min(self._top_k, len(places))
         judged = config.pre_retires if stage == "pre_retirement" else stage == "rl" and config.runs_cycles
         split = config.lift and judged and episodes > 1
-        tested = max(1, round(TESTED_SHARE * size)) if split else 0
+        tested = max(1, int(TESTED_SHARE * size)) if split else 0
 
         if stage == "pre_retirement":
             untried = places[self._uses[places] < config.pre_retire_uses]
-            chosen = _deal(untried, size, group, (seed, "deal", step))
-            chosen += _draw(rng, places, 1 / (1 + self._uses[places]), size, chosen)
+            chosen = deal(untried, size, group, (seed, "deal", step))
+            chosen += draw(rng, places, 1 / (1 + self._uses[places]), size, chosen)
         else:
             chosen = self._underused(rng, places, relevance)
             if split:
-                chosen += _draw(rng, places, self._doubt[places], tested, chosen)
+                chosen += draw(rng, places, self._doubt[places], tested, chosen)
                 chosen, tested = self._with_rivals(rng, task, chosen, tested)
-            chosen += _draw(rng, places, relevance * self._merit[places], size, chosen)
+            chosen += draw(rng, places, relevance * self._merit[places], size, chosen)
         if not split:
             return [Assignment(self._in_prompt_order(chosen))] * episodes
 
@@ -127,7 +129,7 @@ class Ranking:
         arms = [Assignment(common + own[arm], tuple(each.id for each in own[1 - arm]), arm) for arm in (0, 1)]
         return [arms[0]] * (episodes - episodes // 2) + [arms[1]] * (episodes // 2)
 
-    def _candidates(self, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(self, task: Task, seek_untried: bool = False) -> tuple[np.ndarray, np.ndarray]:
         places, relevance = self._retriever.candidates(task)
         living = self._living[places]
         places, relevance = places[living], relevance[living]
@@ -135,7 +137,10 @@ class Ranking:
             return places, relevance
         # A child whose words match few tasks would otherwise never end its trial.
         kept = self._trial[places]
-        kept[_first((kept, -relevance), TEXT_POOL * self._top_k)] = True
+        kept[first_by((kept, -relevance), TEXT_POOL * self._top_k)] = True
+        if seek_untried:
+            tried = self._uses[places] >= self._config.pre_retire_uses
+            kept[first_by((tried, -relevance), TEXT_POOL * self._top_k)] = True
         return places[kept], relevance[kept]
 
     def _underused(self, rng: np.random.Generator, places: np.ndarray, relevance: np.ndarray) -> list[int]:
@@ -144,8 +149,8 @@ class Ranking:
         if not waiting.any():
             return []
         slots, on_trial = max(1, self._top_k // 3), waiting & self._trial[places]
-        chosen = _draw(rng, places[on_trial], relevance[on_trial], slots, [])
-        return chosen + _draw(rng, places[waiting], relevance[waiting], slots, chosen)
+        chosen = draw(rng, places[on_trial], relevance[on_trial], slots, [])
+        return chosen + draw(rng, places[waiting], relevance[waiting], slots, chosen)
 
     def _with_rivals(
         self, rng: np.random.Generator, task: Task, chosen: list[int], tested: int
@@ -156,9 +161,14 @@ class Ranking:
         if config.retires and rng.random() < config.revival_share * boost:
             places, relevance = self._retriever.candidates(task)
             retired = self._may_return[places]
-            if probe := _draw(rng, places[retired], (relevance * self._doubt[places])[retired], 1, []):
+            if probe := draw(rng, places[retired], (relevance * self._doubt[places])[retired], 1, []):
                 return probe + chosen[: self._top_k - 1], tested
-        if self._top_k > 1 and not any(self._rival(place) in chosen for place in chosen):
+        # Only half the time, or neither would ever be measured apart from the other.
+        if (
+            self._top_k > 1
+            and rng.random() < 0.5
+            and not any(self._rival(place) in chosen for place in chosen)
+        ):
             for child in chosen:
                 if (parent := self._rival(child, task)) is not None:
                     others = [place for place in chosen if place != child]
@@ -182,37 +192,9 @@ class Ranking:
         return tuple(sorted(skills, key=lambda skill: bool(skill.scope)))
 
 
-def _first(keys: Sequence[np.ndarray], count: int) -> list[int]:
-    """The first `count` indices in the order of the keys, without sorting them all."""
-    remaining = np.arange(len(keys[0]))
-    ahead = []
-    for key in keys:
-        if not 0 < count - len(ahead) < len(remaining):
-            break
-        values = key[remaining]
-        cut = np.partition(values, count - len(ahead) - 1)[count - len(ahead) - 1]
-        ahead += remaining[values < cut].tolist()
-        remaining = remaining[values == cut]
-    chosen = ahead + remaining[: count - len(ahead)].tolist()
-    return sorted(chosen, key=lambda index: (*(key[index] for key in keys), index))
+def _doubt(z: float, tests: float) -> float:
+    """A living skill's claim to be tested: it looks harmful, or has had few tests.
 
-
-def _draw(
-    rng: np.random.Generator, places: np.ndarray, weights: np.ndarray, size: int, taken: list[int]
-) -> list[int]:
-    """Draw by weight, without replacement, what `taken` lacks to hold `size` places."""
-    if len(taken) >= size or not len(places):
-        return []
-    arrivals = rng.standard_exponential(len(places)) / weights
-    first = np.argpartition(arrivals, size)[:size] if len(places) > size else np.arange(len(places))
-    drawn = places[first[arrivals[first].argsort()]].tolist()
-    return [place for place in drawn if place not in taken][: size - len(taken)]
-
-
-def _deal(deck: np.ndarray, size: int, group: int, key: tuple[str | int, ...]) -> list[int]:
-    """Successive groups get successive hands, and the deck is shuffled anew once it is used up."""
-    if not len(deck) or not size:
-        return []
-    lap, hand = divmod(group, math.ceil(len(deck) / size))
-    shuffled = np.random.default_rng(keyed_seed(*key, lap)).permutation(deck)
-    return shuffled[hand * size : (hand + 1) * size].tolist()
+    The constant part keeps the helpful under watch, since they may turn.
+    """
+    return (0.3 + math.exp(-0.6 * z)) / (tests + 10) ** 2

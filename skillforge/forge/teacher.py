@@ -74,15 +74,17 @@ def mutation(parent: Skill, failures: list[Transcript], config: ForgeConfig, see
         fitness=f"{fitness(parent, config):.2f}",
         failures=join(failures),
     )
-    return Commission(skill_request(prompt, seed), parent.scope, failures, parent)
+    return Commission(skill_request(prompt, config.max_child_chars, seed), parent.scope, failures, parent)
 
 
-def addition(task_type: str, failures: list[Transcript], library: Library, seed: int) -> Commission:
+def addition(
+    task_type: str, failures: list[Transcript], library: Library, config: ForgeConfig, seed: int
+) -> Commission:
     scope = (task_type,) if task_type else ()
     prompt = Template(prompts.ADDITION).substitute(
         scope=prompts.describe_scope(scope), known=known_names(library, task_type), failures=join(failures)
     )
-    return Commission(skill_request(prompt, seed), scope, failures)
+    return Commission(skill_request(prompt, config.max_child_chars, seed), scope, failures)
 
 
 def label_request(
@@ -104,8 +106,14 @@ def read_label(reply: ChatReply | Exception, categories: Sequence[str]) -> str |
     return next((known for known in categories if known.casefold() == label.strip().casefold()), None)
 
 
-def skill_request(prompt: str, seed: int) -> ChatRequest:
-    return _request(prompt, {name: {"type": "string"} for name in Draft.model_fields}, seed)
+def skill_request(prompt: str, max_chars: int, seed: int) -> ChatRequest:
+    """The limits make a small model that rambles close its JSON."""
+    name = min(60, max_chars // 5)
+    condition = (max_chars - name) // 3
+    limits = {"name": name, "principle": max_chars - name - condition, "when_to_apply": condition}
+    return _request(
+        prompt, {key: {"type": "string", "maxLength": limit} for key, limit in limits.items()}, seed
+    )
 
 
 def known_names(library: Library, task_type: str) -> str:
