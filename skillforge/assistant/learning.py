@@ -1,6 +1,5 @@
 """The learning loop: extract a candidate, judge it against its neighbours, and add, merge or discard it."""
 
-import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +17,6 @@ from skillforge.llm.replies import Model, UnusableReply, parse_reply
 from skillforge.skills.entries import make_skill
 from skillforge.skills.search import tokenize
 from skillforge.skills.skill import Skill, State
-
-log = logging.getLogger(__name__)
 
 MIN_GROUNDING = 0.3
 """The share of an instruction's words that must come from its source. Small models copy their examples."""
@@ -64,7 +61,6 @@ class Learner:
         for lesson, reply in zip(lessons, self._roles["extract"].chat(requests), strict=True):
             with self._one_at_a_time:
                 outcome = self._settle(lesson, reply)
-            log.log(logging.DEBUG if outcome.action == "discard" else logging.INFO, "%s", outcome)
             yield outcome
 
     def _settle(self, lesson: Lesson, reply: ChatReply | Exception) -> Outcome:
@@ -85,7 +81,8 @@ class Learner:
             return Outcome("discard", "the extracted rule is not in the user's words")
         candidate = _candidate(extraction)
         near = self._retriever.neighbours(lesson.user, candidate, self._config.neighbours)
-        near = [match for match in near if match.score >= self._config.related_from]
+        twins = [match for match in near if self._is_twin(candidate, match)]
+        near = [match for match in near if match.score >= self._config.related_from or match in twins]
         if not near:
             return Outcome("add", "no skill is like it", candidate)
         if same := [match.skill for match in near if _same(match.skill.principle, candidate.principle)]:
@@ -97,9 +94,8 @@ class Learner:
             return Outcome("discard", f"{target.name!r} already covers it", target)
         if verdict.action == "merge":
             return self._merge(target, candidate)
-        twins = [match.skill for match in near if self._is_twin(candidate, match)]
         if twins:
-            return self._merge(twins[0], candidate)
+            return self._merge(twins[0].skill, candidate)
         return Outcome("add", "it is for a task of its own", candidate)
 
     def _is_twin(self, candidate: Skill, match: Match) -> bool:
@@ -115,6 +111,10 @@ class Learner:
             return Outcome("discard", f"merging it changed nothing in {skill.name!r}", skill)
         if _grounding(merged.instruction, f"{skill.principle} {candidate.principle}") < MIN_GROUNDING:
             raise UnusableReply(f"the merged text has little to do with {skill.name!r}")
+        # A new wish may overturn as many words as it has. A merge that loses more has dropped other rules.
+        old, new = set(tokenize(skill.principle)), set(tokenize(candidate.principle))
+        if len(old - set(tokenize(merged.instruction))) > len(new) + len(old) // 2:
+            raise UnusableReply(f"the merged text drops most of {skill.name!r}")
         # A wish about every reply does not make a skill for one task apply everywhere.
         tags = [tag for tag in candidate.tags if tag != ALWAYS]
         text = replace(

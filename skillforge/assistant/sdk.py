@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -108,7 +108,7 @@ class Assistant:
 
     def learn(self, messages: str | Sequence[Message], user: str | None = DEFAULT_USER) -> list[Outcome]:
         """Learn from the turns of this chat that are new. With `user=None`, into the shared store."""
-        return list(self.learner.learn(self.lessons.unlearned(user, user_turns(_as_messages(messages)))))
+        return _logged(self.learner.learn(self.lessons.unlearned(user, user_turns(_as_messages(messages)))))
 
     def feedback(self, reply_id: str, good: bool, user: str = DEFAULT_USER) -> list[Skill]:
         return feedback.rate(self.store, user, reply_id, bool(good), self.config.lifecycle.for_forge())
@@ -151,12 +151,20 @@ class BackgroundLearner:
         if lesson is None:
             return False
         try:
-            list(assistant.learner.learn([lesson]))
+            _logged(assistant.learner.learn([lesson]))
         except Exception as error:
             log.warning("Learning failed, and will be tried again: %s", error)
             if assistant.lessons.postpone(lesson) == 1:
                 assistant.store.note(owner_of(lesson.user), "postponed", None, str(error))
         return True
+
+
+def _logged(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    kept = []
+    for outcome in outcomes:
+        log.log(logging.DEBUG if outcome.action == "discard" else logging.INFO, "%s", outcome)
+        kept.append(outcome)
+    return kept
 
 
 def _open_models(config: AssistantConfig, given: Mapping[str, ChatModel]) -> dict[str, ChatModel]:

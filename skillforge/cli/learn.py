@@ -1,7 +1,6 @@
 """`skillforge learn`: turn chat exports into skills. Running it again goes on where it stopped."""
 
 import argparse
-import logging
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,7 +44,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     user = None if args.shared else args.user
     owner_of(user)
     files = {file: read_chats(file) for path in (args.chats, *more) for file in chat_files(path)}
-    logging.getLogger("skillforge.assistant.learning").setLevel(logging.WARNING)  # Printed above the bar.
     with Assistant(args.store, config) as assistant:
         for model in {assistant.models[role] for role in ("extract", "judge", "merge")}:
             model.check()  # type: ignore[attr-defined]

@@ -83,10 +83,11 @@ def _table_skills(text: str, where: str) -> Iterator[tuple[str, Skill]]:
     named = [plain_key(column) for column in header if column.strip()]
     if repeated := [column for column in named if named.count(column) > 1]:
         raise InputError(f"{where}: has two columns named {repeated[0]!r}.")
+    width = max(number for number, column in enumerate(header, start=1) if column.strip())
     try:
         for row in rows:
             place = f"{where}, line {rows.line_num}"
-            if any(cell.strip() for cell in row[len(header) :]):
+            if any(cell.strip() for cell in row[width:]):
                 raise InputError(f"{place}: more cells than columns. Quote a cell that holds the separator.")
             if any(cell.strip() for cell in row) and row != header:
                 cells = {

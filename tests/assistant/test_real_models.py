@@ -1,0 +1,70 @@
+"""The official client, a real model server and a real embedder."""
+
+import httpx
+import openai
+import pytest
+
+from skillforge.assistant import Assistant
+from skillforge.core.protocols import ChatRequest
+from skillforge.llm.client import OpenAIChat
+from skillforge.llm.config import ChatConfig
+from skillforge.model.embedder import LocalEmbedder
+from tests.support.assistant import assert_all_valid, eventually, say, served
+from tests.support.real_server import MODEL, real_server
+
+WISH = "When you write commit messages, always use the imperative mood and keep them under 50 characters."
+REFINEMENT = "When you write commit messages, also add the ticket number."
+TASK = "Write a commit message for a fix to the login page."
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return LocalEmbedder()
+
+
+def chat(address, key, text):
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key=key)
+    raw = client.chat.completions.with_raw_response.create(model=MODEL, messages=say(text), max_tokens=4)
+    return raw.headers["X-SkillForge-Skills"], raw.parse().usage.prompt_tokens
+
+
+def test_a_preference_is_learned_refined_and_served_after_a_restart(tmp_path, embedder, monkeypatch):
+    monkeypatch.setenv("ALICE_KEY", "alice-secret")
+    monkeypatch.setenv("BOB_KEY", "bob-secret")
+    with real_server() as (base_url, model):
+        upstream = {"base_url": base_url, "model": model, "temperature": 0, "max_tokens": 100}
+        OpenAIChat(ChatConfig(**upstream)).check()
+        [reply] = OpenAIChat(ChatConfig(**upstream)).chat([ChatRequest(say("Count to 99."), max_tokens=3)])
+        assert reply.cut_off and reply.completion_tokens == 3
+        config = {"upstream": upstream, "keys": {"alice": "ALICE_KEY", "bob": "BOB_KEY"}}
+        first = Assistant(tmp_path, config, embedder=embedder)
+        with served(first) as address:
+            for text in (WISH, REFINEMENT):
+                chat(address, "alice-secret", text)
+                eventually(lambda: not first.lessons.waiting("alice"), 240)
+        assert [event["kind"] for event in first.store.events("alice")] == ["merge", "add"]
+        [skill] = first.store.library("alice")
+        assert skill.version == "0.1.1" and "imperative" in skill.principle and "ticket" in skill.principle
+        with served(
+            Assistant(tmp_path, config | {"learning": {"enabled": False}}, embedder=embedder)
+        ) as address:
+            (hers, longer), (his, shorter) = (
+                chat(address, key, TASK) for key in ("alice-secret", "bob-secret")
+            )
+    assert (hers, his) == (skill.id, "") and longer > shorter + 20
+    assert_all_valid(tmp_path)
+
+
+def test_with_no_upstream_a_local_model_answers(tmp_path, embedder):
+    config = {"upstream": {"model": MODEL}, "learning": {"enabled": False}}
+    with served(Assistant(tmp_path, config, embedder=embedder)) as address:
+        client = openai.OpenAI(base_url=f"{address}/v1", api_key="any")
+        asked = {"model": "any", "messages": say("Say hello."), "max_tokens": 3, "seed": 1}
+        whole = client.chat.completions.create(**asked).choices[0].message.content
+        pieces = client.chat.completions.create(**asked, stream=True)
+        assert whole and whole == "".join(piece.choices[0].delta.content for piece in pieces)
+        assert len(client.embeddings.create(model="any", input=["a"]).data[0].embedding) == 384
+        assert client.models.list().data[0].id == MODEL
+        assert httpx.get(f"{address}/api/status").json()["local"]
+        with pytest.raises(openai.BadRequestError):
+            client.chat.completions.create(model="any", messages=[{"content": "no role"}])

@@ -1,0 +1,106 @@
+import shutil
+
+import pytest
+import skills_ref
+from playwright.sync_api import expect, sync_playwright
+
+from skillforge.assistant.transfer import from_upload
+from skillforge.core.errors import InputError
+from tests.support.assistant import ASK_COMMIT, COMMITS
+from tests.support.data import need
+from tests.support.mock_openai import error
+
+MARKUP = "<img src=x onerror=alert(1)>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need(shutil.which("chromium"), "chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda fault: faults.append(fault))
+    page.on("request", lambda request: faults.append(request) if "//127.0.0.1" not in request.url else None)
+    yield page
+    assert not faults and not page.locator("img").count()
+    page.close()
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    click(page, "Send")
+
+
+def test_a_chat_shows_what_was_learned_and_used_and_takes_feedback(web, page, assistant, upstream):
+    page.goto(str(web.base_url))
+    send(page, f"For writing commit messages, always add {MARKUP}")
+    expect(page.locator("#learned")).to_contain_text("added writing commit messages 0.1.0")
+    click(page, "New chat")
+    send(page, ASK_COMMIT)
+    expect(page.locator("#used")).to_contain_text(MARKUP)
+    expect(page.locator(".assistant")).to_contain_text(MARKUP)
+    click(page, "Bad")
+    expect(page.get_by_role("button", name="Bad")).to_have_attribute("aria-pressed", "true")
+    assert [(skill.successes, skill.uses) for skill in assistant.store.library()] == [(0, 1)]
+    upstream.script = [error(429, "slow down")]
+    send(page, "Another")
+    expect(page.get_by_role("status")).to_have_text("slow down")
+    expect(page.get_by_label("Message")).to_have_value("Another")
+
+
+def test_skills_are_browsed_edited_compared_restored_and_moved(web, page, assistant, tmp_path):
+    assistant.store.add("default", COMMITS)
+    (tmp_path / "more.csv").write_text(f"id,name,principle\na/b?c,Poems {MARKUP},Make poems rhyme.")
+    page.goto(f"{web.base_url}/#skills")
+    page.locator("#file").set_input_files(tmp_path / "more.csv")
+    expect(page.locator("#list li")).to_have_count(2)
+    page.get_by_label("Search skills").fill("commit")
+    expect(page.locator("#list li").first).to_contain_text(COMMITS.name)
+    page.get_by_label("Search skills").fill("")
+    page.get_by_role("link", name="Poems").click()
+    page.get_by_label("Instructions").fill("Make poems scan.")
+    click(page, "Save")
+    click(page, "Changes")
+    expect(page.locator("#diff del, #diff ins")).to_have_text(["rhyme", "scan"])
+    click(page, "Delete")
+    expect(page.locator("#list")).to_contain_text("deleted")
+    click(page, "Restore")
+    expect(page.get_by_role("status")).to_have_text("Restored as version 0.1.2.")
+    expect(page.get_by_label("Instructions")).to_have_value("Make poems rhyme.")
+    click(page, "New")
+    page.get_by_label("Name").fill("Recipes")
+    page.get_by_label("Instructions").fill("Use grams.")
+    click(page, "Save")
+    expect(page.locator("#list li")).to_have_count(3)
+    for button in ("Export JSON", "Export zip"):
+        with page.expect_download() as download:
+            click(page, button)
+        exported = from_upload(download.value.suggested_filename, download.value.path().read_bytes())
+        assert list(exported) == list(assistant.store.library())
+    shutil.unpack_archive(download.value.path(), tmp_path / "out", "zip")
+    assert [skills_ref.validate(folder) for folder in (tmp_path / "out").iterdir()] == [[]] * 3
+
+
+def test_with_keys_the_page_asks_for_one(keyed, page):
+    page.goto(keyed[1])
+    for key, shown in (("wrong", "not accepted"), ("bob-secret", "bob · mock")):
+        page.get_by_label("Your key").fill(key)
+        click(page, "Sign in")
+        expect(page.locator("body")).to_contain_text(shown)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a.zip", "not a readable zip"), ("../a.csv", "header"), ("a", "ending")]
+)
+def test_a_bad_upload_is_refused_under_its_own_name(name, cause):
+    with pytest.raises(InputError, match=f"^{name}: .*{cause}"):
+        from_upload(name, b"text")
