@@ -46,7 +46,7 @@ class World:
         self.roles |= dict.fromkeys(self.reformed, "helpful")
         # Neighbours in the library are mostly general, and so meet often. Pairs clash and combine in turn.
         helpful = self.with_role("helpful")[:8] if case == "interacting" else []
-        self.pairs = [(*helpful[n : n + 2], -1 if n % 4 else 1) for n in range(0, len(helpful), 2)]
+        self.pairs = [(helpful[n], helpful[n + 1], -1 if n % 4 else 1) for n in range(0, len(helpful), 2)]
 
     def with_role(self, role: str) -> list[str]:
         return [skill for skill, own in self.roles.items() if own == role]

@@ -57,8 +57,8 @@ class ForgeConfig(Section):
     """Under lift, the share of groups that try a retired skill in one arm."""
 
     failures_shown: NonNegativeInt = 3
-    failure_chars: int = Field(1500, ge=100)
-    max_child_chars: int = Field(900, ge=50)
+    failure_chars: int = Field(default=1500, ge=100)
+    max_child_chars: int = Field(default=900, ge=50)
     mutation_prompt: str = MUTATION
     failure_categories: tuple[Annotated[str, Field(min_length=1)], ...] = FAILURE_CATEGORIES
 

@@ -211,7 +211,7 @@ class Cycle:
         parent = commission.parent
         child, refusal = self._examine(commission, reply)
         answer = ChatReply("") if isinstance(reply, Exception) else reply
-        exchange = {
+        exchange: dict[str, Any] = {
             "parent": parent.id if parent else None,
             "parent_text": teacher.one_line(parent) if parent else None,
             "child_text": teacher.one_line(child) if child else None,

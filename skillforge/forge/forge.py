@@ -65,13 +65,15 @@ class Forge:
             raise InputError(unknown("retrieval", retrieval, ("type", "text")))
         self.config, self.top_k, self.teacher, self.seed = config, top_k, teacher, seed
         self._embedder, self._retrieval = embedder, retrieval
+        self._retriever: TypeRetriever | None = None
         self._adopt(Library(library), Ledger(founders=len(library)))
 
     def _adopt(self, library: Library, ledger: Ledger) -> None:
         self.library, self._ledger = library, ledger
-        self._teacher_is_down = False
-        retriever = TextRetriever(self._embedder) if self._retrieval == "text" else TypeRetriever()
-        self._ranking = Ranking(library, ledger, self.config, retriever, self.top_k)
+        # Processes take over each other's state after every cycle, and must not embed the library each time.
+        if self._retriever is None or not self._retriever.begins(list(library)):
+            self._retriever = TextRetriever(self._embedder) if self._retrieval == "text" else TypeRetriever()
+        self._ranking = Ranking(library, ledger, self.config, self._retriever, self.top_k)
 
     def assign(
         self, task: Task, episodes: int, *, stage: Stage = "rl", step: int = 0, group: int = 0
@@ -169,16 +171,15 @@ class Forge:
         """Run one cycle now. Log its events, then call `check_teacher`."""
         if not self.config.runs_cycles:
             return []
-        silent_before = self._ledger.silent_cycles
+        # A run that is resumed after an outage stops again only if the teacher is asked, and is still silent.
+        self._ledger.silent_cycles = min(self._ledger.silent_cycles, MAX_SILENT_CYCLES - 1)
         events = self._pass("rl", step).run()
-        # Not part of the state, so that a resumed run asks the teacher again before it stops.
-        self._teacher_is_down = self._ledger.silent_cycles >= max(MAX_SILENT_CYCLES, silent_before + 1)
         self._ranking.rebuild()
         return events
 
     def check_teacher(self) -> None:
         """Raise `RunStopped` if the last cycle was the third in a row without any reply."""
-        if self._teacher_is_down:
+        if self._ledger.silent_cycles >= MAX_SILENT_CYCLES:
             raise RunStopped(
                 f"The teacher gave no reply in {self._ledger.silent_cycles} cycles in a row. "
                 "Check teacher.model and teacher.base_url, then resume the run."

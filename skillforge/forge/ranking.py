@@ -47,19 +47,17 @@ class Ranking:
         self._library, self._ledger, self._config = library, ledger, config
         self._retriever, self._top_k = retriever, top_k
         self._by_text = isinstance(retriever, TextRetriever)
-        self._ids: list[str] = []
-        self._places: dict[str, int] = {}
         self.rebuild()
 
     def rebuild(self) -> None:
         """Take in new skills, and every skill's state."""
-        new = list(self._library)[len(self._ids) :]
+        new = list(self._library)[len(self._retriever) :]
         # An embedding varies in its last bits with its batch, so a resumed run must batch as the first did.
-        founders = max(0, self._ledger.founders - len(self._ids))
+        founders = max(0, self._ledger.founders - len(self._retriever))
         for batch in (new[:founders], *([skill] for skill in new[founders:])):
             if batch:
                 self._retriever.add(batch)
-        self._ids += [skill.id for skill in new]
+        self._ids = [skill.id for skill in self._library]
         self._places = {skill_id: place for place, skill_id in enumerate(self._ids)}
         self._living, self._trial, self._may_return = np.zeros((3, len(self._ids)), dtype=bool)
         # Training draws by merit, tests are drawn by doubt, and evaluation ranks by proof.

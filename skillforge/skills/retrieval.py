@@ -25,6 +25,16 @@ class TypeRetriever:
         self._skills: list[Skill] = []
         self._fitting: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
+    def __len__(self) -> int:
+        return len(self._skills)
+
+    def begins(self, skills: Sequence[Skill]) -> bool:
+        """Whether what it holds is, in text and scope, the beginning of these skills."""
+        return len(self) <= len(skills) and all(
+            held.scope == skill.scope and _searchable(held) == _searchable(skill)
+            for held, skill in zip(self._skills, skills, strict=False)
+        )
+
     def add(self, skills: Sequence[Skill]) -> None:
         self._skills += skills
         self._fitting = {}

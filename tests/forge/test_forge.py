@@ -122,6 +122,27 @@ def test_text_retrieval_finds_a_skill_by_its_words():
     assert selected(forge, Task("t", "A customer wants refunds.")) == ["refund"]
 
 
+def test_taking_over_a_state_embeds_only_the_new_skills():
+    class Embedder:
+        def __init__(self):
+            self.batches = []
+
+        def embed(self, texts, query=False):
+            self.batches.append(len(texts))
+            return np.ones((len(texts), 1), dtype=np.float32)
+
+    seeds = library(*(skill(name, uses=20, successes=10) for name in "ab"))
+    first = Forge(seeds, teacher=Teacher(), retrieval="text", embedder=Embedder())
+    first.cycle(10)
+    embedder = Embedder()
+    second = Forge(seeds, retrieval="text", embedder=embedder)
+    second.load_state_dict(first.state_dict())
+    assert embedder.batches == [2, 1, 1]
+    assert selected(second) == selected(first)
+    second.load_state_dict(Forge(topics(), top_k=1).state_dict())
+    assert "refund" in selected(second, Task("t", "A refund."))
+
+
 def test_real_embeddings_find_a_skill_that_shares_no_word():
     from skillforge.model.embedder import LocalEmbedder
 

@@ -75,12 +75,14 @@ def test_three_silent_cycles_in_a_row_stop_the_run_after_their_events():
     for step in range(1, 7):
         forge.check_teacher()
         assert kinds(forge.cycle(step), "mutation_failed") == ["a"]
-    with pytest.raises(RunStopped, match="3 cycles in a row"):
-        forge.check_teacher()
+    other_process = Forge(library())
+    other_process.load_state_dict(forge.state_dict())
+    for each in (forge, other_process):
+        with pytest.raises(RunStopped, match="3 cycles in a row"):
+            each.check_teacher()
 
-    forge.load_state_dict(forge.state_dict())
-    forge.check_teacher()
     assert kinds(forge.cycle(7), "mutated")
+    forge.check_teacher()
 
 
 def test_a_real_server_answers_a_cycle():
