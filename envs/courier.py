@@ -1,6 +1,6 @@
 """Courier, the demo: deliver a parcel through three choices of four options.
 
-Each district has its own right choices. A task's type is its district, which picks the skills, but the
+Each district has its own right route. A task's type is its district, which picks the skills, but the
 prompt never names it. So a policy can succeed only by reading its skills, and only if they are right.
 """
 
@@ -10,9 +10,9 @@ from skillforge.core.environment import Environment
 from skillforge.core.types import Step, Task
 
 CHOICES = {
-    "Wrap it in": ("paper", "foam", "cloth", "straw"),
-    "Travel by": ("bike", "van", "boat", "train"),
-    "Leave it at the": ("door", "gate", "desk", "shed"),
+    "Wrap in": ("paper", "foam", "cloth", "straw"),
+    "Go by": ("bike", "van", "boat", "train"),
+    "Leave at": ("door", "gate", "desk", "shed"),
 }
 ROUTES = {
     "harbour": ("cloth", "boat", "desk"),
@@ -24,12 +24,15 @@ ROUTES = {
     "suburbs": ("paper", "van", "shed"),
     "old_town": ("cloth", "bike", "door"),
 }
-ROUTES_AFTER_ROADWORKS = ROUTES | {"harbour": ("cloth", "van", "desk"), "market": ("paper", "train", "door")}
+ROUTES_AFTER_ROADWORKS = ROUTES | {"harbour": ("cloth", "van", "desk")}
+MAKESHIFTS = {"hills": "bike", "campus": "paper", "island": "desk", "old_town": "straw"}
+"""A wrong option that still gets every other parcel through. A skill that names it is half right."""
 ITEMS = {
-    "train": "lamp clock vase book radio kettle mirror guitar camera helmet teapot rug drum fan map pillow",
-    "validation": "chair bowl flute scarf",
-    "test": "violin globe toaster candle basket statue printer blanket",
+    "train": "lamp clock vase book radio kettle mirror guitar camera helmet teapot rug drum fan map pillow".split(),
+    "validation": "chair bowl flute scarf".split(),
+    "test": "violin globe toaster candle basket statue printer blanket".split(),
 }
+_EVERY_ITEM = [item for items in ITEMS.values() for item in items]
 
 
 class Courier(Environment):
@@ -37,25 +40,30 @@ class Courier(Environment):
     max_turns = len(CHOICES)
 
     def __init__(self, roadworks: bool = False) -> None:
-        """`roadworks` changes the right way to travel in two districts."""
+        """`roadworks` changes the right way to one district."""
         self._routes = ROUTES_AFTER_ROADWORKS if roadworks else ROUTES
-        self._remaining: list[tuple[str, str]] = []
 
     def tasks(self, split: str) -> Sequence[Task]:
         return [
             Task(f"{district}/{item}", f"Deliver the {item}.", district)
-            for item in ITEMS[split].split()
+            for item in ITEMS[split]
             for district in ROUTES
         ]
 
     def reset(self, task: Task) -> Step:
-        self._remaining = list(zip(CHOICES, self._routes[task.type], strict=True))
+        district, item = task.id.split("/")
+        self._route = self._routes[district]
+        # Which parcels are lucky differs by district, so the item's name tells the policy nothing.
+        lucky = (_EVERY_ITEM.index(item) + list(ROUTES).index(district) // 2) % 2
+        self._makeshift = MAKESHIFTS.get(district) if lucky else None
+        self._remaining = list(zip(CHOICES, self._route, strict=True))
         return self._next_choice()
 
     def step(self, action: str) -> Step:
         verb, right = self._remaining.pop(0)
-        if action.strip().rstrip(".").lower() != f"{verb} {right}".lower():
-            return Step(f"The parcel came back, with a note: {verb} {right}.", done=True)
+        accepted = [f"{verb} {option}".lower() for option in CHOICES[verb] if option in (right, self._makeshift)]
+        if action.strip().rstrip(".").lower() not in accepted:
+            return Step("It came back with a note: Use {}, {} and {}.".format(*self._route), done=True)
         return self._next_choice() if self._remaining else Step("Delivered.", reward=1, done=True, success=True)
 
     def _next_choice(self) -> Step:

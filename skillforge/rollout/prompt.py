@@ -46,7 +46,7 @@ class PromptBuilder:
     def _messages(self, view: View, earlier: int, chars: int | None) -> list[Message]:
         turns = view.turns[len(view.turns) - earlier :]
         seen = [_shortened(part.observation.strip(), chars) for part in (*turns, view.step)]
-        opening = [*self._skill_lines(view.skills), f"Task: {view.episode.task.text}"]
+        opening = [*skill_lines(view.skills, self.config.skill_text), f"Task: {view.episode.task.text}"]
         system: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
         if self.environment.tools or self.environment.full_history:
             return system + self._conversation(opening, turns, seen, view.step)
@@ -70,15 +70,6 @@ class PromptBuilder:
         last = messages.pop()
         return [*messages, {**last, "content": "\n".join([last["content"], *self._action_lines(step)])}]
 
-    def _skill_lines(self, skills: Sequence[Skill]) -> list[str]:
-        if self.config.skill_text == "principle":
-            return [f"Skill: {skill.principle}" for skill in skills]
-        lines = [
-            f"- {skill.name}: {skill.principle}" + (f" When: {skill.when_to_apply}" if skill.when_to_apply else "")
-            for skill in skills
-        ]
-        return ["Skills from earlier experience:", *lines, ""] if lines else []
-
     def _action_lines(self, step: Step) -> list[str]:
         actions = [*(f"{beginning}..." for beginning in step.open_actions), *step.actions]
         return [f"Admissible actions: {', '.join(actions)}"] if self.config.list_actions and actions else []
@@ -91,6 +82,16 @@ class PromptBuilder:
             then = f"give one action inside {tags}" if tags else "give your answer"
             return f"First reason step by step inside <think> </think>. Then {then}."
         return f"Give one action inside {tags}." if tags else ""
+
+
+def skill_lines(skills: Sequence[Skill], text: str = "full") -> list[str]:
+    if text == "principle":
+        return [f"Skill: {skill.principle}" for skill in skills]
+    lines = [
+        f"- {skill.name}: {skill.principle}" + (f" When: {skill.when_to_apply}" if skill.when_to_apply else "")
+        for skill in skills
+    ]
+    return ["Skills from earlier experience:", *lines, ""] if lines else []
 
 
 def for_api(messages: Sequence[Message]) -> list[Message]:

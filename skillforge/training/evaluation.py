@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from scipy import stats
-
 from skillforge.core.errors import RunStopped
+from skillforge.core.intervals import mean_interval, share_interval
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Episode, Task
 from skillforge.rollout.runner import Plan
@@ -59,20 +58,11 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def mean_interval(values: Sequence[float]) -> list[float] | None:
-    """Student's 95% interval for the mean. One value has none."""
-    if len(values) < 2:
-        return None
-    margin = float(stats.t.ppf(0.975, len(values) - 1)) * statistics.stdev(values) / len(values) ** 0.5
-    return [statistics.fmean(values) - margin, statistics.fmean(values) + margin]
-
-
 def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     wins, scores = sum(episode.success for episode in episodes), [episode.score for episode in episodes]
-    interval = stats.binomtest(wins, len(episodes)).proportion_ci(method="wilson")
     return {
         "success": wins / len(episodes),
-        "success_interval": [float(interval.low), float(interval.high)],
+        "success_interval": share_interval(wins, len(episodes)),
         "score": statistics.fmean(scores),
         "score_interval": mean_interval(scores),
         "tasks": len(episodes),

@@ -1,8 +1,8 @@
 """An environment and a model joined, so that episodes can be played on every process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Self
 
 from skillforge.core.seeding import keyed_seed
@@ -13,9 +13,10 @@ from skillforge.model.chat_format import ChatFormat
 from skillforge.model.loading import load_tokenizer
 from skillforge.model.policy import Policy
 from skillforge.model.sampler import TreeSampler
+from skillforge.model.samples import Sampler
 from skillforge.model.sharding import gathered
 from skillforge.model.vllm import VllmSampler
-from skillforge.rollout.agents import Agent, ApiAgent, Encoder, ModelAgent
+from skillforge.rollout.agents import ApiAgent, Encoder, ModelAgent
 from skillforge.rollout.environments import EnvConfig, make_environment
 from skillforge.rollout.pool import EnvPool
 from skillforge.rollout.prompt import PromptBuilder
@@ -77,26 +78,20 @@ class Player:
         return Encoder(self.prompts, self.chat)
 
     @contextmanager
-    def agents(self, temperature: float) -> Iterator[Callable[[], Agent]]:
+    def sampling(self, temperature: float) -> Iterator[Callable[[], Sampler]]:
         """Collective. The weights must not change inside."""
-        if api := self._api:
-            yield lambda: ApiAgent(self.prompts, api)
-            return
         policy, vllm = self.policy, self._vllm
         limits = self.chat.stop_tokens, self.config.rollout.max_reply_tokens
-        with vllm.synced(temperature) if vllm else gathered(policy.network) if policy.sharded else nullcontext():
-            yield lambda: ModelAgent(
-                self.encoder, vllm or TreeSampler(policy.network, policy.budget, *limits), temperature
-            )
+        with vllm.synced(temperature) if vllm else gathered(policy.network):
+            yield lambda: vllm or TreeSampler(policy.network, policy.budget, *limits)
 
     def plan_groups(self, forge: Forge, tasks: Sequence[Task], size: int, stage: Stage, step: int) -> list[Plan]:
         """This process's share of a step. A group stays on one process, where its prefix is shared."""
         plans = []
         for group, task in self.cluster.share(list(enumerate(tasks))):
             for index, given in enumerate(forge.assign(task, size, stage=stage, step=step, group=group)):
-                place = {"stage": stage, "step": step, "group": group, "index": index}
-                shown = tuple(skill.id for skill in given.skills)
-                episode = Episode(task, False, shown, arm=given.arm, withheld=given.withheld, **place)  # type: ignore[arg-type]
+                episode = Episode(task, False, given.ids, stage=stage, step=step, group=group, index=index)
+                episode = replace(episode, arm=given.arm, withheld=given.withheld)
                 seed = keyed_seed(self.config.seed, stage, step, group, task.id, index)
                 plans.append(Plan(episode, given.skills, seed))
         return plans
@@ -104,8 +99,11 @@ class Player:
     def play(
         self, plans: Sequence[Plan], temperature: float, progress: Callable[[int], None] = lambda _: None
     ) -> Results:
-        with self.agents(temperature) as agents:
-            return self.pooled(self.runner.play(plans, agents, progress))
+        if api := self._api:
+            return self.pooled(self.runner.play(plans, lambda: ApiAgent(self.prompts, api), progress))
+        with self.sampling(temperature) as samplers:
+            own = self.runner.play(plans, lambda: ModelAgent(self.encoder, samplers(), temperature), progress)
+        return self.pooled(own)
 
     def pooled(self, own: Played) -> Results:
         every = self.cluster.gather([([rollout.episode for rollout in own.rollouts], own.dropped, own.faults)])

@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
-from skillforge.core.seeding import keyed_rng
+from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Task
 from skillforge.rollout.environments import calling
+
+
+# The full WebShop has millions of training tasks, made on demand.
+_OVERLAP_SAMPLE = 200_000
 
 
 def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
@@ -23,21 +29,21 @@ def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
 
 def refuse_overlap(train: Sequence[Task], held_out: Sequence[Task], split: str) -> None:
     ids = {task.id for task in held_out}
-    if shared := next((task for task in train if task.id in ids), None):
+    if shared := next((task for task in fixed_sample(train, _OVERLAP_SAMPLE) if task.id in ids), None):
         raise InputError(f"Task {shared.id} is in both the train and the {split} split, so it is not held out.")
 
 
 def fixed_sample(tasks: Sequence[Task], limit: int | None) -> list[Task]:
     """The same for every seed, so that runs compare."""
-    return [tasks[index] for index in sorted(_order(len(tasks), "sample")[:limit])]
+    return [tasks[int(index)] for index in sorted(_order(len(tasks), "sample")[:limit])]
 
 
 def draw(tasks: Sequence[Task], first: int, count: int, *key: str | int) -> list[Task]:
     """Places `first` onward of an endless order in which each task comes once an epoch."""
     places = (divmod(place, len(tasks)) for place in range(first, first + count))
-    return [tasks[_order(len(tasks), *key, epoch)[index]] for epoch, index in places]
+    return [tasks[int(_order(len(tasks), *key, epoch)[index])] for epoch, index in places]
 
 
 @lru_cache(maxsize=4)
-def _order(count: int, *key: str | int) -> list[int]:
-    return keyed_rng("tasks", *key).sample(range(count), count)
+def _order(count: int, *key: str | int) -> np.ndarray:
+    return np.random.RandomState(keyed_seed("tasks", *key)).permutation(count)

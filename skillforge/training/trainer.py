@@ -47,7 +47,7 @@ def train(config: RunConfig, cluster: Cluster, *, resume: bool = False, frozen: 
     with ExitStack() as stack:
         summary, checkpoint = cluster.on_main(lambda: _claim(config, path, resume, stack))
         if not summary:
-            job, held_out, validation = _open(config, cluster, path, checkpoint, frozen, terminal, stack)
+            job, held_out, validation = open_job(config, cluster, path, checkpoint, frozen, terminal, stack)
             try:
                 _run_stages(job, held_out, validation)
                 summary = _finish(job)
@@ -68,7 +68,7 @@ def _claim(config: RunConfig, path: Path, resume: bool, stack: ExitStack) -> tup
     return folder.read_summary(), None if folder.finished else Checkpoints(path).latest()
 
 
-def _open(
+def open_job(
     config: RunConfig,
     cluster: Cluster,
     path: Path,

@@ -1,0 +1,58 @@
+# The demo: SmolLM2-135M-Instruct learns Courier while its library is forged. It needs no GPU and no key.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora_layers: 15
+env:
+  name: courier
+skills:
+  path: skills/courier.yaml
+  top_k: 1  # A skill here is a whole route, so each prompt tests one.
+rollout:
+  actions: constrained
+  list_actions: false
+  skill_text: principle
+pre_retirement:
+  tasks: 48
+  group_size: 4
+  batch_tasks: 48
+cold_start:
+  epochs: 1
+  learning_rate: 3e-4
+grpo:
+  steps: 40
+  tasks: 4
+  group_size: 8
+  learning_rate: 3e-4
+  schedule: linear
+  kl: 0.01
+forge:
+  every: 5
+  gate: true
+  # A skill is used some 100 times here, against thousands in the paper's runs.
+  retire_seed_uses: 30
+  max_mutations: 3
+  failures_shown: 1
+  max_child_chars: 150
+  # A teacher this small needs examples of the reply.
+  mutation_prompt: |
+    Correct a courier's skill from the note on a failed delivery. Reply in JSON.
+
+    Skill: Use silk, tram and porch.
+    Observation: It came back with a note: Use silk, horse and porch.
+    {"name": "Corrected route", "principle": "Use silk, horse and porch.", "when_to_apply": "Here."}
+
+    Skill: Use foil, taxi and barn.
+    Observation: It came back with a note: Use wool, taxi and barn.
+    {"name": "Corrected route", "principle": "Use wool, taxi and barn.", "when_to_apply": "Here."}
+
+    Skill: Use felt, ferry and yard.
+    Observation: It came back with a note: Use felt, ferry and hall.
+    {"name": "Corrected route", "principle": "Use felt, ferry and hall.", "when_to_apply": "Here."}
+
+    Skill: $principle
+    $failures
+teacher:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  temperature: 0.7
+eval:
+  every: 20

@@ -1,0 +1,147 @@
+"""`skillforge bench step`: one whole GRPO step, beside stock TRL, on the same fixed turns."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from multiprocessing import get_context
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+from rich.console import Console
+from rich.table import Table
+
+from skillforge.bench.our_step import our_step
+from skillforge.bench.trl_step import trl_step
+from skillforge.bench.workloads import Shape, record
+from skillforge.core.config import Section, load_config
+from skillforge.model.chat_format import ChatFormat
+from skillforge.model.config import ModelConfig
+from skillforge.model.loading import load_tokenizer
+from skillforge.model.packing import unique_tokens
+from skillforge.records.terminal import Terminal
+from skillforge.rollout.environments import make_environment
+from skillforge.rollout.prompt import PromptBuilder
+from skillforge.rollout.runner import Rollout
+from skillforge.training.config import RunConfig
+from skillforge.training.forging import make_forge, seed_library
+from skillforge.training.settings import find_config, read_config
+from skillforge.training.tasks import draw, split_tasks
+
+_PHASES = ("sampling", "reference", "update", "seconds", "peak_memory_gb")
+_SMALL_STEP = (
+    f"model.name={ModelConfig().name}",
+    *("model.lora_rank=16", "grpo.tasks=1", "grpo.updates=1", "grpo.normalise_over=episodes", "vllm.mode=off"),
+)
+
+
+class StepBench(Section):
+    """The `bench.*` keys. All others override the ALFWorld recipe."""
+
+    workloads: list[Literal["alfworld", "long"]] = ["alfworld", "long"]
+    rivals: list[Literal["trl", "lift"]] = ["trl", "lift"]
+    first_turn: NonNegativeInt = 2
+    """The turns before it have short histories and share more than most, so they are left out."""
+    turns: PositiveInt = 3
+    reply_tokens: PositiveInt = 64
+    long_reply_tokens: PositiveInt = 400
+    trl_batch_sizes: list[PositiveInt] = [1, 2, 4]
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    own = [word.removeprefix("bench.") for word in args.settings if word.startswith("bench.")]
+    others = [word for word in args.settings if not word.startswith("bench.")]
+    bench = load_config(StepBench, None, own)
+    return compare(read_config(find_config("alfworld"), [*_SMALL_STEP, *others]), bench)
+
+
+def compare(config: RunConfig, bench: StepBench) -> dict[str, Any]:
+    size = config.grpo.tasks, config.grpo.group_size
+    shapes = {
+        "alfworld": Shape(*size, bench.first_turn, bench.turns, bench.reply_tokens),
+        "long": Shape(*size, bench.first_turn, 1, bench.long_reply_tokens),
+    }
+    workloads: dict[str, Any] = {}
+    batch_seconds: dict[int, float] = {}
+    for name in bench.workloads:
+        rollouts = _workload(config, shapes[name])
+        rows = {"skillforge": _isolated(f"{name}: SkillForge", partial(our_step, config, rollouts))}
+        if "lift" in bench.rivals and name == "alfworld":
+            lift = config.model_copy(update={"forge": config.forge.model_copy(update={"credit": "lift"})})
+            rows["lift"] = _isolated(f"{name}: lift", partial(our_step, lift, _workload(lift, shapes[name])))
+        if "trl" in bench.rivals:
+            batch_seconds = batch_seconds or _try_batch_sizes(config, rollouts, bench.trl_batch_sizes)
+            rows |= _trl_rows(name, config, rollouts, min(batch_seconds, key=batch_seconds.__getitem__))
+        workloads[name] = _figures(rollouts, rows)
+        _print(name, workloads[name])
+    headline = workloads.get("alfworld", {})
+    return {key: headline.get(key) for key in ("speedup", "speedup_completion_logits")} | {
+        "model": config.model.name,
+        "trl_batch_seconds": batch_seconds,
+        "workloads": workloads,
+    }
+
+
+def _workload(config: RunConfig, shape: Shape) -> list[Rollout]:
+    environment = make_environment(config.env)
+    tasks = draw(split_tasks(environment, "train"), 0, shape.tasks, config.seed, "rl")
+    forge, chat = make_forge(config, seed_library(config)), ChatFormat(load_tokenizer(config.model.name))
+    return record(PromptBuilder(environment, config.rollout), chat, forge, tasks, shape)
+
+
+def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int]) -> dict[int, float]:
+    """TRL's seconds for the reference pass and the update of a few turns, at each batch size."""
+    sizes = [size for size in sizes if len(rollouts) % size == 0] or [1]
+    few = [Rollout(r.episode, r.samples[:1]) for r in rollouts[: max(2, *sizes)]]
+    tries = {size: partial(trl_step, config, few, size, completion_logits=False, generates=False) for size in sizes}
+    if len(sizes) == 1:
+        return {sizes[0]: 0.0}
+    return {size: _isolated(f"TRL at batch size {size}", work)["seconds"] for size, work in tries.items()}
+
+
+def _trl_rows(name: str, config: RunConfig, rollouts: list[Rollout], batch_size: int) -> dict[str, Any]:
+    step = partial(trl_step, config, rollouts, batch_size)
+    stock = _isolated(f"{name}: stock TRL", partial(step, completion_logits=False))
+    lean = _isolated(f"{name}: TRL, completion logits", partial(step, completion_logits=True, generates=False))
+    # The two sample with the same code, so that is timed once.
+    lean |= {"sampling": stock["sampling"], "seconds": lean["seconds"] + stock["sampling"]}
+    return {"trl": stock, "trl_completion_logits": lean}
+
+
+def _isolated(title: str, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """In a new process, so that its peak memory is its own."""
+    Terminal(Console(stderr=True)).say(f"Timing {title}")
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_off_stdout, work).result()
+
+
+def _off_stdout(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    with redirect_stdout(sys.stderr):
+        return work()
+
+
+def _figures(rollouts: list[Rollout], rows: dict[str, Any]) -> dict[str, Any]:
+    samples = [sample for rollout in rollouts for sample in rollout.samples]
+    total, unique = sum(len(sample.context) for sample in samples), unique_tokens(samples)
+    ours = rows["skillforge"]["seconds"]
+    figures = {"turns": len(samples), "total_tokens": total, "total_to_unique_tokens": total / unique}
+    figures |= {key: rows["skillforge"][key] for key in ("share_of_limit", "update_against_dense")}
+    if "trl" in rows:
+        figures["speedup"] = rows["trl"]["seconds"] / ours
+        figures["speedup_completion_logits"] = rows["trl_completion_logits"]["seconds"] / ours
+    if "lift" in rows:
+        figures["lift_steps_against_paper"] = ours / rows["lift"]["seconds"]
+    return figures | {"contenders": rows}
+
+
+def _print(name: str, figures: dict[str, Any]) -> None:
+    table = Table(name, "sampling s", "reference s", "update s", "step s", "peak GB", "gradient norm", box=None)
+    for contender, row in figures["contenders"].items():
+        table.add_row(contender, *(f"{row[key]:.1f}" for key in _PHASES), f"{row['grad_norm']:.4f}")
+    console = Console(highlight=False)
+    console.print(table)
+    for key, value in figures.items():
+        if key != "contenders":
+            console.print(f" {key.replace('_', ' '):<28}{round(value, 2):>8}")

@@ -1,0 +1,136 @@
+"""The same step on TRL's `GRPOTrainer`. Nothing of it is changed but which rows it reads and what it draws."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from transformers import LogitsProcessor, PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import entropy_from_logits, selective_log_softmax
+
+from skillforge.bench.workloads import by_turn
+from skillforge.model.loading import load_model, load_tokenizer, make_trainable
+from skillforge.model.samples import Sample
+from skillforge.rollout.runner import Rollout
+from skillforge.training.cluster import Cluster
+from skillforge.training.config import RunConfig
+from skillforge.training.stopwatch import Stopwatch, peak_memory_gb
+
+
+class _Force(LogitsProcessor):
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._completions, self._position = [sample.completion for sample in samples], 0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        wanted = [tokens[min(self._position, len(tokens) - 1)] for tokens in self._completions]
+        self._position += 1
+        column = torch.tensor(wanted, device=scores.device)[:, None]
+        return torch.full_like(scores, -torch.inf).scatter_(1, column, 0.0)
+
+
+class _Stock(GRPOTrainer):
+    samples: list[Sample]
+    episodes: int
+    clock: Stopwatch
+    generates = True
+
+    def _get_train_sampler(self, dataset: Any = None) -> list[int]:
+        # Each row is one turn. TRL's own sampler would repeat it for a whole group.
+        return list(range(len(self.samples))) * self.args.steps_per_generation
+
+    def _generate_single_turn(self, prompt_ids: Any, *_: Any, **__: Any) -> tuple[Any, None, None]:
+        """A turn's prompts exist only once the turn before it is played, so each turn is one batch."""
+        assert [tuple(ids) for ids in prompt_ids] == [sample.prompt for sample in self.samples]
+        generate = self.model.generate
+        with self.clock.phase("sampling"):
+            for first in range(0, len(self.samples) * self.generates, self.episodes):
+                turn = self.samples[first : first + self.episodes]
+                self.model.generate = lambda turn=turn, **given: generate(**given, logits_processor=[_Force(turn)])
+                prompts = prompt_ids[first : first + self.episodes]
+                drawn, *_ = super()._generate_single_turn(prompts, None, {}, self.num_generations)
+                assert [tuple(ids) for ids in drawn] == [sample.completion for sample in turn]
+        return [list(sample.completion) for sample in self.samples], None, None
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        with self.clock.phase("sampling_and_reference"):
+            return super()._generate_and_score_completions(inputs)
+
+
+class _CompletionLogits(_Stock):
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, batch_size: int = 0, **_: Any
+    ) -> tuple[Tensor, Tensor, None]:
+        logprobs, entropies, size = [], [], batch_size or len(input_ids)
+        for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
+            with self.accelerator.autocast():
+                logits = model(ids, attention_mask=mask, use_cache=False, logits_to_keep=logits_to_keep + 1).logits
+            logits = logits[:, :-1] / self.temperature
+            logprobs.append(selective_log_softmax(logits, ids[:, -logits_to_keep:]))
+            entropies.append(entropy_from_logits(logits.detach()) if logits.requires_grad else logprobs[-1])
+        return torch.cat(logprobs), torch.cat(entropies), None
+
+
+def trl_step(
+    config: RunConfig, rollouts: list[Rollout], batch_size: int, *, completion_logits: bool, generates: bool = True
+) -> dict[str, Any]:
+    """Without `generates`, the recorded completions are handed over and sampling takes no time."""
+    on_gpu = torch.cuda.is_available()
+    Cluster().use_threads(config.model.threads)
+    half = config.model.precision == "bf16" or (config.model.precision == "auto" and on_gpu)
+    stored = torch.bfloat16 if half and config.model.lora_rank else torch.float32
+    model = make_trainable(load_model(config.model.name, stored), config.model, config.seed)
+    tokenizer = load_tokenizer(config.model.name)
+    samples = [sample for turn in by_turn(rollouts) for sample in turn]
+    scores = [rollout.episode.score for rollout in rollouts] * len(rollouts[0].samples)
+    rows = {"prompt": [tokenizer.decode(sample.prompt) for sample in samples], "score": list(map(float, scores))}
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = (_CompletionLogits if completion_logits else _Stock)(
+            model,
+            reward_funcs=lambda score, **_: score,
+            args=_arguments(config, samples, batch_size, scratch, half),
+            train_dataset=Dataset.from_dict(rows),
+            processing_class=tokenizer,
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.samples, trainer.episodes, trainer.generates = samples, len(rollouts), generates
+        clock = trainer.clock = Stopwatch()
+        with clock.phase("all"):
+            trainer.train()
+    seconds = clock.seconds
+    return {
+        "sampling": seconds["sampling"],
+        "reference": seconds["sampling_and_reference"] - seconds["sampling"],
+        "update": seconds["all"] - seconds["sampling_and_reference"],
+        "seconds": seconds["all"],
+        "peak_memory_gb": peak_memory_gb(),
+        "grad_norm": trainer.state.log_history[0]["grad_norm"],
+        "batch_size": batch_size,
+    }
+
+
+def _arguments(config: RunConfig, samples: Sequence[Sample], batch_size: int, scratch: str, half: bool) -> GRPOConfig:
+    on_gpu, recompute = torch.cuda.is_available(), config.model.activation_checkpointing
+    return GRPOConfig(
+        scratch,
+        max_steps=1,
+        per_device_train_batch_size=batch_size,
+        gradient_accumulation_steps=len(samples) // batch_size,
+        num_generations=min(config.grpo.group_size, len(samples)),
+        max_completion_length=max(len(sample.completion) for sample in samples),
+        learning_rate=config.grpo.learning_rate,
+        beta=config.grpo.kl,
+        epsilon=config.grpo.clip,
+        temperature=config.grpo.temperature,
+        loss_type="dapo",
+        use_bias_correction_kl=False,
+        bf16=half,
+        use_cpu=not on_gpu,
+        gradient_checkpointing=on_gpu if recompute is None else recompute,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )

@@ -1,0 +1,43 @@
+"""skillforge ablate"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from skillforge.bench.ablation import DEFAULT_VARIANTS, VARIANTS, ablate
+from skillforge.core.errors import InputError
+from skillforge.training.signals import prompt_exit
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", metavar="CONFIG | key=value", help="as for train")
+    parser.add_argument("--variants", default=",".join(DEFAULT_VARIANTS), help=f"of {', '.join(VARIANTS)}")
+    parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--out", type=Path, default=Path("runs/ablation"), help="finished runs there are reused")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace) -> list[dict[str, Any]]:
+    variants, seeds = (list(dict.fromkeys(text.replace(",", " ").split())) for text in (args.variants, args.seeds))
+    if not (variants and seeds and all(seed.isdecimal() for seed in seeds) and args.jobs > 0):
+        raise InputError("--variants and --seeds are lists such as paper,lift and 0,1,2, and --jobs is 1 or more.")
+    with prompt_exit():
+        rows = ablate(args.settings, variants, [int(seed) for seed in seeds], args.out, args.jobs)
+    table = Table("variant", "success", "95% interval", "by seed", "score", "skills", "RL episodes", box=None)
+    for row in rows:
+        interval = row["success_interval"]
+        table.add_row(
+            row["variant"],
+            f"{row['success']:.3f}",
+            "{:.2f} to {:.2f}".format(*interval) if interval else "",
+            " ".join(f"{value:.2f}" for value in row["success_by_seed"]),
+            f"{row['score']:.3f}",
+            f"{row['skills']:.0f}",
+            f"{row['episodes']:.0f}",
+        )
+    Console().print(table)
+    return rows

@@ -1,0 +1,64 @@
+"""skillforge eval"""
+
+import argparse
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from skillforge.core.errors import InputError
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN_OR_CONFIG", help="a run, a checkpoint, a config or a recipe")
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("--trust", action="store_true", help="use the code and the servers that a run names")
+    parser.add_argument("--json", action="store_true")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--policy",
+        choices=("base", "sft", "best", "final", "script"),
+        help="a run's last by default; script is the environment's scripted baseline",
+    )
+    parser.add_argument("--skills", choices=("none", "seed", "final"), help="the policy's own by default")
+    parser.add_argument("--split", help="eval.split by default")
+    parser.add_argument("--tasks", type=int, metavar="N", help="play a fixed sample, not the whole split")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from skillforge.training.sources import open_source
+
+    if args.tasks is not None and args.tasks < 1:
+        raise InputError("--tasks must be 1 or more.")
+    source = open_source(args.source, args.settings, trust=args.trust)
+
+    from skillforge.records.terminal import Terminal
+    from skillforge.training.assessment import Subject, assess
+    from skillforge.training.cluster import Cluster
+
+    cluster = Cluster()
+    console = Console(quiet=not cluster.is_main, highlight=False)
+    terminal = Terminal(console)
+    result = assess(source, Subject(args.policy, args.skills, args.split, args.tasks), cluster, terminal)
+    terminal.say(f"\n{result['model']}, skills: {result['skills']}, split: {result['split']}")
+    console.print(_table(result))
+    if result["dropped"]:
+        terminal.say(f"{result['dropped']} tasks met a fault and are left out: {result['dropped_causes'][0]}")
+    cluster.close()
+    return result
+
+
+def _table(result: dict[str, Any]) -> Table:
+    table = Table("", "tasks", "success", "95% interval", "score", "95% interval", box=None, pad_edge=False)
+    groups = result["by_subset"] or result["by_type"]
+    for name, row in [*groups.items(), ("all", result)]:
+        cells = [Text(" ".join(name.split())), str(row["tasks"])]
+        for figure in ("success", "score"):
+            interval = row[f"{figure}_interval"]
+            cells += [f"{row[figure]:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else ""]
+        table.add_row(*cells, style="bold" if row is result else None)  # type: ignore[arg-type]
+    return table

@@ -1,0 +1,51 @@
+"""What `eval` and `distill` are pointed at: a config, a run, or one of a run's checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from skillforge.core.errors import InputError
+from skillforge.records.folder import Run, open_run
+from skillforge.rollout.environments import runs_user_code
+from skillforge.training.checkpoints import MANIFEST
+from skillforge.training.config import RunConfig
+from skillforge.training.settings import find_config, read_config
+
+
+@dataclass(frozen=True)
+class Source:
+    config: RunConfig
+    overridden: frozenset[str]
+    run: Run | None = None
+    checkpoint: Path | None = None
+    trusted: bool = True
+
+    def refuse_foreign_code(self) -> None:
+        """A run may be someone else's, and its config may name any file or module."""
+        named = {"env.name", "env.reward", "env.id"} & self.overridden
+        if not self.trusted and not named and runs_user_code(self.config.env):
+            raise InputError(
+                f"This run's environment ({self.config.env.name}) runs code that the run names. "
+                "If you trust it, pass --trust."
+            )
+
+    def refuse_foreign_server(self, section: str) -> None:
+        """It may also name a server, and the variable whose value is sent there as the key."""
+        chat = getattr(self.config, section)
+        named = {f"{section}.base_url", f"{section}.api_key_env"} <= self.overridden or (
+            f"{section}.base_url" in self.overridden and chat and chat.api_key_env == "OPENAI_API_KEY"
+        )
+        if not self.trusted and not named and chat and chat.base_url:
+            raise InputError(
+                f"This run would send your {chat.api_key_env} to {chat.base_url}. If you trust it, pass --trust."
+            )
+
+
+def open_source(name: str, overrides: Sequence[str], *, trust: bool) -> Source:
+    path = Path(name).expanduser()
+    keys = frozenset(override.partition("=")[0].strip() for override in overrides)
+    if not path.is_dir():
+        return Source(read_config(find_config(name), overrides), keys)
+    checkpoint = path.resolve() if (path / MANIFEST).exists() else None
+    run = open_run(checkpoint.parents[1] if checkpoint else path)
+    return Source(read_config(run.path / "config.yaml", overrides), keys, run, checkpoint, trust)
