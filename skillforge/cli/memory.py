@@ -1,6 +1,7 @@
 """`skillforge memory`: evolve retrieval skills, evaluate them, and ask a memory."""
 
 import argparse
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,15 @@ from skillforge.core.errors import InputError
 if TYPE_CHECKING:
     from skillforge.memory import History, Memory, Retriever
 
+logger = logging.getLogger(__name__)
+
 ACTIONS = {
     "evolve": "evolve retrieval skills and their router, or continue a run that was stopped",
     "eval": "score a run on the conversations that it did not train or validate on",
     "ask": "show the answer to a question, the chosen skill and the evidence",
 }
+EXAMPLE_SETTINGS = ("budget=3", "batch_size=4")
+"""The example's conversations are so short that any search finds the evidence in 10 turns."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +58,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def _histories(args: argparse.Namespace) -> list["History"]:
     from skillforge.memory import EXAMPLE, read_histories
 
+    if not args.data:
+        logger.info("There is no --data, so this is the built-in example.")
     return read_histories(args.data or EXAMPLE)
 
 
@@ -62,15 +69,14 @@ def _evolve(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from skillforge.memory.folder import MemoryRun
 
     folder = MemoryRun(args.run)
-    config = (
-        load_config(MemoryConfig, args.config, args.settings) if args.config else folder.config(args.settings)
-    )
+    settings = args.settings if args.data or args.config else [*EXAMPLE_SETTINGS, *args.settings]
+    config = load_config(MemoryConfig, args.config, settings) if args.config else folder.config(settings)
     summary = evolve(_histories(args), args.run, config)
     metrics = summary["metrics"]
     return summary, [
         f"\nValidation {summary['score']}: {metrics['validation/routed']:.1%} routed, "
         f"{metrics['deployed/coverage']:.1%} with the best skill for each question.",
-        f"{len(summary['skills'])} skills are deployed, of {metrics['trie/paths']} paths tried.",
+        f"Paths tried: {metrics['trie/paths']}. Skills deployed: {len(summary['skills'])}.",
         f"They are in {folder.skills}, and you may edit them.",
     ]
 

@@ -88,6 +88,7 @@ class Evolution:
             "capability/skills": len(self.capability),
             "deployed/coverage": coverage(_names(self.deployed), scores),
             "deployed/skills": len(self.deployed),
+            "router/reads_questions": int(getattr(self._router, "reads_questions", True)),
             "trie/paths": len(self.trie),
             "rollouts": len(self._rollouts),
         }

@@ -31,7 +31,7 @@ def prune(names: Sequence[str], scores: Scores) -> list[str]:
     """
     kept = list(dict.fromkeys(names))
     target = best_scores(kept, scores)
-    for name in sorted(kept[::-1], key=lambda name: utility(scores[name])):
+    for name in sorted(kept, key=lambda name: -utility(scores[name]))[::-1]:
         others = [other for other in kept if other != name]
         if others and (best_scores(others, scores) >= target).all():
             kept = others

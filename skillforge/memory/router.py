@@ -19,8 +19,7 @@ from skillforge.memory.skill import RetrievalSkill
 WIDTH = 32
 UPDATES = 100
 LEARNING_RATE = 0.01
-LIGHT_DECAY, HEAVY_DECAY = 3.0, 90.0
-"""Weight decay on the question's layer. Under the heavy one, only a strong pattern changes the choice."""
+QUERY_DECAY = 3.0
 MIN_QUESTIONS_TO_CROSS_CHECK = 10
 
 
@@ -35,7 +34,7 @@ class _Scorer(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.query, self.skill = nn.Linear(size, WIDTH), nn.Linear(size, WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+        self.mlp = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
         # Skills are worded alike, so their embeddings differ little until they are centred and scaled.
         self.register_buffer("centre", torch.zeros(size))
         self.register_buffer("spread", torch.ones(()))
@@ -48,15 +47,18 @@ class _Scorer(nn.Module):
 
 
 def _trained(
-    questions: torch.Tensor, texts: torch.Tensor, rewards: torch.Tensor, decay: float, seed: int
+    questions: torch.Tensor, texts: torch.Tensor, rewards: torch.Tensor, seed: int, *, blind: bool = False
 ) -> tuple[_Scorer, float]:
+    """A blind scorer ignores the question, and so ranks the skills by their overall merit."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         scorer = _Scorer(texts.shape[1])
     scorer.centre = texts.mean(0)
     scorer.spread = (texts - scorer.centre).norm(dim=1).mean().clamp(min=0.01)
+    if blind:
+        scorer.query.weight.requires_grad_(False).zero_()
     others = [weight for weight in scorer.parameters() if weight is not scorer.query.weight]
-    groups: list[dict] = [{"params": [scorer.query.weight], "weight_decay": decay}, {"params": others}]
+    groups: list[dict] = [{"params": [scorer.query.weight], "weight_decay": QUERY_DECAY}, {"params": others}]
     optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=UPDATES)
     with torch.enable_grad():
@@ -78,7 +80,7 @@ def _routing_pays(questions: torch.Tensor, texts: torch.Tensor, rewards: torch.T
         return False
     gains = []
     for seen, unseen in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
-        scorer, _ = _trained(questions[seen], texts, rewards[seen], LIGHT_DECAY, seed)
+        scorer, _ = _trained(questions[seen], texts, rewards[seen], seed)
         routed = rewards[unseen].gather(1, scorer(questions[unseen], texts).argmax(1, keepdim=True))
         gains.append(routed[:, 0] - rewards[unseen, rewards.mean(0).argmax()])
     gain = torch.cat(gains)
@@ -104,8 +106,8 @@ class LearnedRouter:
         rewards = torch.tensor(np.array([scores[skill.name] for skill in skills]).T, dtype=torch.float32)
         # A missing score says nothing for or against its skill, so it stands at the question's mean.
         rewards = torch.where(rewards.isnan(), rewards.nanmean(1, keepdim=True), rewards).nan_to_num()
-        decay = LIGHT_DECAY if _routing_pays(questions, texts, rewards, seed) else HEAVY_DECAY
-        self._scorer, loss = _trained(questions, texts, rewards, decay, seed)
+        blind = not _routing_pays(questions, texts, rewards, seed)
+        self._scorer, loss = _trained(questions, texts, rewards, seed, blind=blind)
         return loss
 
     def choose(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[RetrievalSkill]:
@@ -113,6 +115,11 @@ class LearnedRouter:
             raise RuntimeError("the router has been neither fitted nor loaded")
         with torch.no_grad():
             return [skills[place] for place in self._scorer(*self._embed(queries, skills)).argmax(1).tolist()]
+
+    @property
+    def reads_questions(self) -> bool:
+        """False where reading them did not pay in training, so that one skill gets them all."""
+        return self._scorer is not None and bool(self._scorer.query.weight.any())
 
     def save(self, path: Path) -> None:
         if self._scorer is not None:

@@ -125,7 +125,7 @@ def _run_steps(
             record(metrics, events)
             terminal.advance(
                 f"validation {config.score} {metrics['validation/routed']:.3f}, "
-                f"{len(evolution.deployed)} skills deployed, {len(evolution.trie)} paths tried"
+                f"{len(evolution.deployed)} deployed, {len(evolution.trie)} paths tried"
             )
 
 
