@@ -27,7 +27,7 @@ def answer_all(asker: Asker, asked: Sequence[tuple[Question, Sequence[Atom]]]) -
 
 
 def _answer_prompt(question: Question, evidence: Sequence[Atom]) -> str:
-    in_order = sorted(evidence, key=lambda atom: atom.time or datetime.min)
+    in_order = sorted(evidence, key=lambda atom: (atom.time or datetime.min).replace(tzinfo=None))
     today = f"Today is {question.asked:%d %B %Y}. " if question.asked else ""
     return (
         f"Turns from a long conversation:\n{numbered([atom.dated_line for atom in in_order])}\n\n"

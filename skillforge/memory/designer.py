@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from skillforge.memory.asking import Asker, clipped, numbered
-from skillforge.memory.atoms import Question
+from skillforge.memory.atoms import Question, digest
 from skillforge.memory.frontier import utility
 from skillforge.memory.program import MAX_STEPS, PRIMITIVES, Program, format_program
 from skillforge.memory.proposal import Proposal, Situation
@@ -149,9 +149,10 @@ class ModelDesigner:
 
 def _skill(draft: Draft) -> RetrievalSkill:
     description = " ".join(draft.description.split()) or "; ".join(step.phrase() for step in draft.program)
-    fields = {"description": description, "preference": draft.preference, "program": draft.program}
-    content_hash = RetrievalSkill(name="draft", **fields).content_hash
-    return RetrievalSkill(name=f"{slug(draft.name)[:40].strip('-')}-{content_hash[:6]}", **fields)
+    name = f"{slug(draft.name)}-{digest(format_program(draft.program))[:6]}"
+    return RetrievalSkill(
+        name=name, description=description, preference=draft.preference, program=draft.program
+    )
 
 
 def _listed(experiences: Sequence[Experience]) -> str:

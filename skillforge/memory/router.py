@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -149,7 +149,8 @@ class ModelRouter:
 
     def choose(self, queries: Sequence[str], skills: Sequence[RetrievalSkill]) -> list[RetrievalSkill]:
         named = {skill.name: skill for skill in skills}
-        choice = create_model("Choice", skill=(Literal[tuple(named)], ...))
+        names: Any = Literal[tuple(named)]
+        choice = create_model("Choice", skill=(names, ...))
         catalogue = "\n".join(f"- {skill.name}: {clipped(skill.text)}" for skill in skills)
         prompts = [
             f"Ways to search a long conversation:\n{catalogue}\n\n"

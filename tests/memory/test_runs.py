@@ -104,7 +104,7 @@ def test_the_papers_path_from_analysis_to_judge(example, embedder, tmp_path):
         config = with_model(server, score="judge", proposer="model", relations=True)
         summary = evolve(example, tmp_path, config, embedder)
         prompts = str(server.requests)
-        result = evaluate(example, tmp_path, embedder=embedder)
+        result = evaluate(example, tmp_path, ["budget=32"], embedder)
     proposal, candidate, gate = rows(tmp_path / "events.jsonl")
     assert proposal["repeats"] == ["dense_search"]
     assert candidate["skill"].startswith("follow-replies-")

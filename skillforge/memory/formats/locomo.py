@@ -32,7 +32,7 @@ class _Question(Row):
     question: str
     answer: str | None = None
     evidence: list[str] | str | None = None
-    category: str = ""
+    category: str | None = None
 
 
 class _Sample(Row):
@@ -56,7 +56,7 @@ def read(row: Any, where: str, number: int) -> History:
         cited = dict.fromkeys(part for mark in marks for part in _cited(mark, ids))
         evidence = tuple(ids[part] for part in cited if part in ids)
         dangling += len(cited) - len(evidence)
-        category = CATEGORIES.get(item.category, item.category)
+        category = CATEGORIES.get(item.category or "", item.category or "")
         questions.append(Question(item.question, f"{name}/{place}", name, item.answer, evidence, category))
     if dangling:
         logger.warning("%s: left out %d evidence ids that name no turn.", where, dangling)
