@@ -39,15 +39,15 @@ class Database:
         return next(iter(self.rows(sql, *values)), None)
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Excludes every other writer, in this process or another. An inner one joins the outer."""
+    def transaction(self) -> Iterator[bool]:
+        """Excludes every other writer, in any process. An inner one joins the outer, and yields False."""
         with self._lock:
             if self._connection.in_transaction:
-                yield
+                yield False
                 return
             self._connection.execute("BEGIN IMMEDIATE")
             with self._connection:
-                yield
+                yield True
 
     def close(self) -> None:
         with self._lock:

@@ -88,7 +88,12 @@ class Learner:
         if same := [match.skill for match in near if _same(match.skill.principle, candidate.principle)]:
             return Outcome("discard", f"{same[0].name!r} already says it", same[0])
         request = prompts.judge(candidate, [match.skill for match in near])
-        verdict = _read(self._roles["judge"].chat([request])[0], prompts.Verdict)
+        try:
+            verdict = _read(self._roles["judge"].chat([request])[0], prompts.Verdict)
+        except UnusableReply:
+            if not twins:
+                raise
+            return self._merge(twins[0].skill, candidate)
         target = dict(enumerate(near, start=1)).get(verdict.number or 1, near[0]).skill
         if verdict.action == "discard":
             return Outcome("discard", f"{target.name!r} already covers it", target)

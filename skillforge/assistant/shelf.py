@@ -113,6 +113,10 @@ class Shelf:
             version = self.owner, skill.id, encode(skill), cause, time.time()
             self._database.rows("INSERT INTO versions VALUES (NULL, ?, ?, ?, ?, ?)", *version)
 
+    def distrust(self) -> None:
+        """Have the next `sync` read every file, since what it last took in may have been rolled back."""
+        self._seen = None
+
     def glance(self) -> None:
         """`sync`, unless the shelf is so large that looking again so soon would slow the chats."""
         if time.monotonic() >= self._next_scan:

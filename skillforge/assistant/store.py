@@ -85,12 +85,18 @@ class Store:
         """One atomic change, made to shelves that are up to date."""
         for each in shelves:
             each.sync()
-        with self.database.transaction():
+        try:
+            with self.database.transaction() as commits:
+                for each in shelves:
+                    each.sync()
+                yield
+        except BaseException:
+            for each in shelves:
+                each.distrust()
+            raise
+        if commits:  # No file is written ahead of the journal.
             for each in shelves:
                 each.sync()
-            yield
-        for each in shelves:
-            each.sync()
 
     def library(self, user: str | None = DEFAULT_USER) -> Library:
         """The user's own skills, or with `None` the shared ones."""

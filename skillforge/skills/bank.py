@@ -21,8 +21,9 @@ def is_bank(data: Mapping[Any, Any]) -> bool:
 
 
 def read_bank(data: Mapping[Any, Any], where: str) -> Iterator[tuple[str, Skill]]:
-    for key, content in data.items():
-        section, place = plain_key(key), f"{where}, {key}"
+    order = {section: number for number, section in enumerate(SECTIONS)}
+    for key in sorted(data, key=lambda key: order.get(plain_key(key), 0)):
+        section, place, content = plain_key(key), f"{where}, {key}", data[key]
         if section == "general_skills":
             yield from ((at, skill_from_entry(entry, at)) for at, entry in numbered(content, place))
         elif section == "common_mistakes":

@@ -143,7 +143,7 @@ def _is_free_key(key: str) -> bool:
 
 
 def _description(when_to_apply: str, name: str) -> str:
-    text = when_to_apply.strip() or name.strip()
+    text = when_to_apply.strip() or name.strip() or "A skill."
     return text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 3] + "..."
 
 

@@ -72,6 +72,21 @@ def test_a_poor_reply_leaves_the_skill_as_it_was(assistant, upstream, role, repl
     assert list(assistant.store.library()) == before
 
 
+def test_a_skill_for_the_same_occasion_is_merged_even_if_the_judge_talks_nonsense(assistant, upstream):
+    assistant.learn(WISH)
+    upstream.script = overriding("judge", {"action": "imperative"})
+    assert actions(assistant.learn(REFINEMENT)) == ["merge"]
+
+
+def test_a_lesson_that_cannot_be_finished_changes_no_file(assistant, monkeypatch):
+    [added] = assistant.learn(WISH)
+    before = added.path.read_text()
+    monkeypatch.setattr(assistant.lessons, "finish", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        assistant.learn(REFINEMENT)
+    assert added.path.read_text() == before and list(assistant.store.library()) == [added.skill]
+
+
 def test_a_merge_starts_again_from_an_edit_made_meanwhile(assistant, upstream):
     [added] = assistant.learn(WISH)
 

@@ -232,7 +232,7 @@ def test_the_key_decides_the_user_on_every_route(keyed, upstream):
     refused = {"POST": ["/v1/embeddings", "/api/skills", "/api/import"]}
     with httpx.Client(base_url=address, params=query, headers={"X-SkillForge-User": "alice"}) as web:
         for routes, status in ((found, 200), (absent, 404), (refused, None)):
-            for method, path in ((method, path) for method in routes for path in routes[method]):
+            for method, path in [(verb, each) for verb, paths in routes.items() for each in paths]:
                 assert (
                     web.request(method, path, json=body, headers={"Authorization": "Bearer x"}).status_code
                     == 401

@@ -43,7 +43,8 @@ def test_secrets_go(form, secret):
         "Pin numpy 1.26.4, react@18.2.0 and 10.0.19045.3803; the years 2019 2020 2021 2022.",
         "Set max_token: 4096, and token=16000000. The password is required. The secret is practice.",
         "ISBN 978-3-16-148410-0, order 123456789012, time 1715949045123, pi 3.14159265358979323846, +15%.",
-        "Use sk-learn-pipelines, hf_hub_download, test_parse_utf8_and_base64_in_v2 and src/v2/utils/sha256/md5.py.",
+        "Use sk-learn-pipelines, hf_hub_download, test_parse_utf8_and_base64_in_v2.",
+        "See src/v2/utils/sha256/md5/base64.py.",
     ],
 )
 def test_ordinary_numbers_and_names_stay(text):

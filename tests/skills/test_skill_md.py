@@ -83,8 +83,10 @@ def test_banks_export_without_loss(tmp_path, bank):
     "text",
     [
         '---\nname: tidy\ndescription: "Use when: asked"\nversion: "1.10"\ntags: [a, b]\n---\nBe tidy.\n',
-        "\ufeff\r\n--- \r\nName: tidy\r\ndescription: Use when: asked\r\nversion: 1.10\r\ntags: a, b\r\n---\r\nBe tidy.",
-        "---\ndescription: >\n  Use when:\n  asked\nmetadata:\n  version: 1.10\n  tags:\n  - a\n  - b\n---\n\nBe tidy.",
+        "\ufeff\r\n--- \r\nName: tidy\r\ndescription: Use when: asked\r\n"
+        "version: 1.10\r\ntags: a, b\r\n---\r\nBe tidy.",
+        "---\ndescription: >\n  Use when:\n  asked\n"
+        "metadata:\n  version: 1.10\n  tags:\n  - a\n  - b\n---\n\nBe tidy.",
     ],
 )
 def test_files_as_people_write_them(text):
