@@ -1,12 +1,16 @@
 """Reading chat exports: OpenAI messages, ShareGPT conversations, and ChatGPT's own export."""
 
+import logging
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from skillforge.assistant.messages import text_of
 from skillforge.core.errors import InputError
 from skillforge.core.files import read_json, read_jsonl, reading
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 USER_ROLES = ("user", "human")
@@ -34,16 +38,28 @@ def read_chats(path: Path) -> list[list[str]]:
     chats = [_user_turns(chat, where) for where, chat in _records(path)]
     if not any(chats):
         raise InputError(f"{path}: holds no chat with a turn by the user; {EXPECTED}.")
+    if silent := chats.count([]):
+        log.warning("%s: %d chats have no text from a `user` or `human`, and are skipped.", path, silent)
     return chats
 
 
+def _has_a_record_a_line(path: Path) -> bool:
+    """Told from the first line, since data sets in either layout are published under either suffix."""
+    try:
+        return bool(list(islice(read_jsonl(path), 1)))
+    except InputError:
+        return False
+
+
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
+    if _has_a_record_a_line(path):
         rows = list(read_jsonl(path))
-        one_chat = rows and all(_is_turn(row) for _, row in rows)
-        yield from [(str(path), [row for _, row in rows])] if one_chat else rows
-        return
-    data = read_json(path)
+        if len(rows) > 1 and not _is_turn(rows[0][1]):
+            yield from rows
+            return
+        data = [row for _, row in rows] if _is_turn(rows[0][1]) else rows[0][1]
+    else:
+        data = read_json(path)
     if isinstance(data, Mapping):
         data = next(
             (value for key, value in _lowered(data).items() if key in (*TURN_LISTS, "chats", "data")), [data]

@@ -13,31 +13,31 @@ ROLES = ("rewrite", "extract", "judge", "merge")
 
 
 class Retrieval(Section):
-    top_k: int = Field(1, ge=1)
-    threshold: float = Field(0.4, ge=0, le=1)
-    dense_weight: float = Field(0.9, ge=0, le=1)
+    top_k: int = Field(default=1, ge=1)
+    threshold: float = Field(default=0.4, ge=0, le=1)
+    dense_weight: float = Field(default=0.9, ge=0, le=1)
     rewrite: bool = True
 
 
 class Learning(Section):
     enabled: bool = True
-    neighbours: int = Field(5, ge=1)
-    related_from: float = Field(0.4, ge=0, le=1)
+    neighbours: int = Field(default=5, ge=1)
+    related_from: float = Field(default=0.4, ge=0, le=1)
     """The judge sees only skills at least this similar to the candidate."""
-    twin_from: float = Field(0.85, ge=0, le=1)
+    twin_from: float = Field(default=0.85, ge=0, le=1)
     """A candidate this similar to a skill is merged into it, even if the judge would add it."""
-    turn_chars: int = Field(2000, ge=100, le=10_000)
+    turn_chars: int = Field(default=2000, ge=100, le=10_000)
 
 
 class Lifecycle(Section):
     """The forge's thresholds, with counts that suit a person who rates a reply now and then."""
 
-    promote_uses: int = Field(3, ge=1)
-    retire_uses: int = Field(5, ge=1)
-    stable_uses: int = Field(10, ge=1)
-    retire_below: float = Field(0.4, ge=0, le=1)
-    demote_below: float = Field(0.5, ge=0, le=1)
-    stable_from: float = Field(0.7, ge=0, le=1)
+    promote_uses: int = Field(default=3, ge=1)
+    retire_uses: int = Field(default=5, ge=1)
+    stable_uses: int = Field(default=10, ge=1)
+    retire_below: float = Field(default=0.4, ge=0, le=1)
+    demote_below: float = Field(default=0.5, ge=0, le=1)
+    stable_from: float = Field(default=0.7, ge=0, le=1)
 
     @model_validator(mode="after")
     def _thresholds_in_order(self) -> Self:

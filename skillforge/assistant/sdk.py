@@ -25,7 +25,8 @@ from skillforge.skills.skill import Skill
 
 log = logging.getLogger(__name__)
 
-QUERY_CHARS = 600
+QUERY_CHARS = 300
+"""A chat waits while its query is embedded, for a time that grows with its length."""
 REWRITTEN_TURNS = 5
 
 
@@ -92,7 +93,7 @@ class Assistant:
         turns = user_turns(_as_messages(messages))
         queries = [clip(turn, QUERY_CHARS) for turn in turns[-1:]]
         if len(turns) > 1:
-            recent = tuple(sanitise(turn, QUERY_CHARS) for turn in turns[-REWRITTEN_TURNS:])
+            recent = tuple(sanitise(turn, 2 * QUERY_CHARS) for turn in turns[-REWRITTEN_TURNS:])
             queries.append(self._rewrite(recent) if self.config.retrieval.rewrite else _joined(recent))
         return self.retriever.select(user, queries)
 
@@ -185,5 +186,5 @@ def _as_messages(messages: str | Sequence[Message]) -> Sequence[Message]:
 
 
 def _joined(turns: Sequence[str]) -> str:
-    """The latest first, since an embedder reads only the start of a long text."""
-    return clip("\n".join(reversed(turns)), 2 * QUERY_CHARS)
+    """The latest turns and the first, which usually names the task."""
+    return clip("\n".join(clip(turn, QUERY_CHARS // 2) for turn in reversed(turns)), QUERY_CHARS)

@@ -14,18 +14,18 @@ DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 class ChatConfig(Section):
-    model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
+    model: str = Field(default="HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
     base_url: str | None = None
     """An OpenAI-compatible server. Without one, `model` is loaded with transformers."""
     api_key_env: str = DEFAULT_KEY_VARIABLE
     """The name of the environment variable that holds the key."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(default=None, ge=0)
     """Sent only if set, since some models refuse every value but their own."""
-    max_tokens: int = Field(4096, ge=1)
+    max_tokens: int = Field(default=4096, ge=1)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    timeout: float = Field(120, gt=0)
-    retries: int = Field(3, ge=0)
-    concurrency: int = Field(8, ge=1)
+    timeout: float = Field(default=120, gt=0)
+    retries: int = Field(default=3, ge=0)
+    concurrency: int = Field(default=8, ge=1)
     """Requests in flight to a server, or the batch size of a local model."""
     extra_body: dict[str, Any] = {}
     """Further fields of each request, such as `reasoning_effort`."""

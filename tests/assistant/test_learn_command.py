@@ -37,6 +37,8 @@ TREE = {
         ("a.jsonl", "\n".join(map(json.dumps, OPENAI))),
         ("a.jsonl", json.dumps({"conversations": SHAREGPT})),
         ("a.json", json.dumps(OPENAI)),
+        ("a.json", "\n".join(map(json.dumps, SHAREGPT))),
+        ("a.jsonl", json.dumps([{"messages": OPENAI}], indent=1)),
         ("a.json", json.dumps([OPENAI])),
         ("a.json", json.dumps({"model": "m", "messages": OPENAI})),
         ("a.JSON", json.dumps([{"id": 1, "conversations": SHAREGPT}])),
