@@ -1,6 +1,6 @@
 """Every part that needs a model, against an OpenAI-compatible server, on a sample of questions.
 
-python benchmarks/memory_model.py RUN BASE_URL MODEL [--data FILE] [key=value ...]
+python benchmarks/memory_model.py RUN BASE_URL MODEL [--data FILE] [--turns N] [key=value ...]
 
 It extracts relations, starts from seeds that use `llm_process`, has the model analyse, design and
 generate, scores by F1, and then answers and judges the held-out questions.
@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 from skillforge.core.config import load_config
-from skillforge.memory import EXAMPLE, MemoryConfig, evaluate, evolve, read_histories
+from skillforge.memory import EXAMPLE, History, MemoryConfig, evaluate, evolve, read_histories
 from skillforge.memory.program import parse_step
 from skillforge.memory.skill import RetrievalSkill, write_skills
 
@@ -24,6 +24,13 @@ SEEDS = {
 }
 
 
+def shortened(history: History, turns: int | None) -> History:
+    atoms = history.atoms[:turns]
+    kept = {key for atom in atoms for key in (atom.id, atom.session)}
+    questions = tuple(question for question in history.questions if kept.issuperset(question.evidence))
+    return History(history.id, atoms, questions)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
@@ -31,6 +38,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--data", type=Path, default=EXAMPLE)
+    parser.add_argument("--turns", type=int, help="keep each history's first turns, and their questions")
     args = parser.parse_intermixed_args()
     seeds = args.run.with_name(f"{args.run.name}-seeds")
     for name, (description, program) in SEEDS.items():
@@ -41,7 +49,7 @@ def main() -> None:
         *("relations=true", "proposer=model", "score=f1", f"seed_skills={seeds}", "wandb.mode=disabled"),
         *args.settings,
     ]
-    histories = read_histories(args.data)
+    histories = [shortened(history, args.turns) for history in read_histories(args.data)]
     summary = evolve(histories, args.run, load_config(MemoryConfig, None, settings))
     print(json.dumps({"evolve": summary, "eval": evaluate(histories, args.run)}, indent=2))
 
