@@ -17,7 +17,7 @@ ACTIONS = {
     "eval": "score a run on the conversations that it did not train or validate on",
     "ask": "show the answer to a question, the chosen skill and the evidence",
 }
-EXAMPLE_SETTINGS = ("budget=3", "batch_size=4")
+EXAMPLE_SETTINGS = ("budget=3", "batch_size=4", "search_paths=200")
 """The example's conversations are so short that any search finds the evidence in 10 turns."""
 
 
