@@ -18,9 +18,31 @@ from skillforge.skills.skill import Skill
 from tests.support.assistant import eventually, say, serve_command, tutor
 from tests.support.mock_openai import mock_openai
 
-ACTIONS = ["write", "review", "translate", "summarise", "outline", "shorten", "explain", "grade", "plan", "illustrate"]
+ACTIONS = [
+    "write",
+    "review",
+    "translate",
+    "summarise",
+    "outline",
+    "shorten",
+    "explain",
+    "grade",
+    "plan",
+    "illustrate",
+]
 THINGS = ["email", "report", "poem", "contract", "recipe", "lecture", "speech", "advert", "manual", "invoice"]
-TOPICS = ["travel", "medicine", "football", "gardening", "finance", "music", "history", "cars", "cooking", "physics"]
+TOPICS = [
+    "travel",
+    "medicine",
+    "football",
+    "gardening",
+    "finance",
+    "music",
+    "history",
+    "cars",
+    "cooking",
+    "physics",
+]
 TASKS = [f"{a} a {b} about {c}" for a, b, c in itertools.product(ACTIONS, THINGS, TOPICS)]
 
 
@@ -62,11 +84,10 @@ def main() -> None:
                     injected += shown
                     eventually(lambda: not client.get(f"{address}/api/status").json()["waiting"])
                 median, slow = statistics.median(added), statistics.quantiles(added, n=20)[-1]
-                print(
-                    f"{len(question.split())} words: adds {median:.1f} ms at the median and {slow:.1f} ms at the "
-                    f"95th percentile, and takes {1000 * busy / args.requests:.1f} ms of CPU time on average; "
-                    f"{injected} of {args.requests} requests were given a skill"
-                )
+                cpu = 1000 * busy / args.requests
+                print(f"{len(question.split())} words, {injected} of {args.requests} given a skill:")
+                print(f"  adds {median:.1f} ms at the median, and {slow:.1f} ms at the 95th percentile")
+                print(f"  {cpu:.1f} ms of CPU time on average, with the start of learning")
 
 
 if __name__ == "__main__":

@@ -55,9 +55,10 @@ def main() -> None:
                 shown = [
                     hit for hit, matches in zip(first, found, strict=True) if matches[0].score >= threshold
                 ]
+                stray = sum(match.score >= threshold for match in strays)
                 print(
                     f"Hybrid, from {threshold}: {sum(shown)} right, {shown.count(False)} wrong, "
-                    f"{len(cases) - len(shown)} none; a skill for {sum(m.score >= threshold for m in strays)} "
+                    f"{len(cases) - len(shown)} none; a skill for {stray} "
                     f"of {len(strays)} unrelated queries"
                 )
 

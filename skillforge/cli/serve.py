@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import socket
 from pathlib import Path
 
@@ -61,7 +62,11 @@ def run(args: argparse.Namespace) -> None:
         settings = uvicorn.Config(
             app, log_level="warning", timeout_graceful_shutdown=3, timeout_keep_alive=75
         )
-        uvicorn.Server(settings).run([listener])
+        try:
+            uvicorn.Server(settings).run([listener])
+        except KeyboardInterrupt:
+            # All is committed. A normal exit would abort if the learner's thread is inside torch.
+            os._exit(130)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,5 +1,7 @@
 import gzip
 import json
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +26,7 @@ from tests.support.assistant import (
     words_for,
 )
 from tests.support.mock_openai import Response, error, mock_openai, stream
+from tests.support.real_server import free_port, listening
 
 CHAT = "/v1/chat/completions"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -182,6 +185,23 @@ def test_sigkill_during_learning_loses_no_skill_version_or_feedback(tmp_path, up
     assert [each.skill.principle for each in versions] == [" ".join(accepted[:n]) for n in range(1, 10)]
     assert assistant.store.get("default", "commit-messages").successes == 3
     assert_all_valid(tmp_path)
+
+
+def test_ctrl_c_ends_the_server_with_a_lesson_in_hand(tmp_path, upstream):
+    upstream.script = lambda body: tutor(body) if role_of(body) == "chat" else Response(delay=60)
+    port = free_port()
+    command = [sys.executable, "-m", "skillforge", "serve", "--store", tmp_path, "--port", port]
+    with listening([*command, *words_for(upstream)], port, preexec_fn=hear_ctrl_c) as server:
+        httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=asking("hi"), timeout=60)
+        eventually(lambda: len(upstream.requests) == 2)
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == 130
+    assert Assistant(tmp_path, settings_for(upstream)).lessons.waiting("default") == 1
+
+
+def hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_without_keys_another_address_is_refused(tmp_path, capsys):
