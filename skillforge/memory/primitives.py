@@ -137,6 +137,7 @@ class TemporalFocusExpand(Operation):
             support = state.support()[anchors]
             if support.any():
                 near = np.abs(days - days[anchors, None]) <= self.days
+                near[np.arange(len(anchors)), anchors] = True  # Or an undated anchor would fall behind.
                 state.add(self.weight / support.max() * (near * support[:, None]).max(axis=0))
             return
         key = ("window", state.query, state.today)

@@ -55,6 +55,7 @@ def found(memory, program, question, budget=10, reply=None):
         ("lexical_search > temporal_focus_expand days=0", "on 5 July 2024", 10, []),
         ("lexical_search > temporal_focus_expand days=7", "on 5 July 2024", 10, ["trip", "city"]),
         ("lexical_search > temporal_focus_expand around=evidence", "rain", 10, ["city", "trip"]),
+        ("lexical_search > temporal_focus_expand around=evidence", "sore shoulder healed", 1, ["doctor"]),
     ],
 )
 def test_what_each_primitive_finds(memory, program, question, budget, expected):
