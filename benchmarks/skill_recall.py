@@ -1,7 +1,7 @@
 """Recall of BM25, dense and hybrid retrieval on real SKILL.md files.
 
 From the repository's root: python -m benchmarks.skill_recall SKILLS [--embedder NAME ...]
-SKILLS is a folder of the 40 skills that docs/assistant.md lists. The queries in skill_queries.json were
+SKILLS is a folder of the 40 skills that docs/assistant.md credits. The queries in skill_queries.json were
 written by a language model from each skill's name and description. Their skills are model-labelled.
 """
 

@@ -35,7 +35,7 @@ def main() -> None:
     asked = [[{"role": "user", "content": f"Classify this document: {text}"}] for text in cases]
     with Assistant(args.store, load_config(AssistantConfig, None, args.settings)) as assistant:
         learned = assistant.retriever.search(args.user, rule, 1)[0].skill
-        print(f"The learned skill: {learned.name!r}, when {learned.when_to_apply!r}: {learned.principle!r}")
+        print(f"Nearest to the rule: {learned.name!r}, when {learned.when_to_apply!r}: {learned.principle!r}")
         retrieved = [[match.skill for match in assistant.retrieve(messages, args.user)] for messages in asked]
         print(
             f"It is retrieved for {sum(learned in skills for skills in retrieved)} of {len(asked)} documents."
