@@ -11,9 +11,9 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
-from skillforge_envs.alfworld import ALFWorld
 
 from skillforge.core.types import Step
+from skillforge_envs.alfworld import ALFWorld
 
 
 def random_action(step: Step, rng: random.Random) -> str:

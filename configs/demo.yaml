@@ -11,6 +11,8 @@ rollout:
   actions: constrained
   list_actions: false
   skill_text: principle
+  max_prompt_tokens: 128
+  max_reply_tokens: 8
 pre_retirement:
   tasks: 48
   group_size: 4
@@ -19,18 +21,19 @@ cold_start:
   epochs: 1
   learning_rate: 3e-4
 grpo:
-  steps: 40
+  steps: 36
   tasks: 4
   group_size: 8
   learning_rate: 3e-4
   schedule: linear
   kl: 0.01
 forge:
-  every: 5
+  credit: paper
+  every: 6
   gate: true
   # A skill is used some 100 times here, against thousands in the paper's runs.
   retire_seed_uses: 30
-  max_mutations: 3
+  max_mutations: 4
   failures_shown: 1
   max_child_chars: 150
   # A teacher this small needs examples of the reply.
@@ -53,6 +56,6 @@ forge:
     $failures
 teacher:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  temperature: 0.7
+  temperature: 0.6
 eval:
-  every: 20
+  every: 18

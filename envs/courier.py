@@ -5,6 +5,9 @@ prompt never names it. So a policy can succeed only by reading its skills, and o
 """
 
 from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
 
 from skillforge.core.environment import Environment
 from skillforge.core.types import Step, Task
@@ -28,9 +31,9 @@ ROUTES_AFTER_ROADWORKS = ROUTES | {"harbour": ("cloth", "van", "desk")}
 MAKESHIFTS = {"hills": "bike", "campus": "paper", "island": "desk", "old_town": "straw"}
 """A wrong option that still gets every other parcel through. A skill that names it is half right."""
 ITEMS = {
-    "train": "lamp clock vase book radio kettle mirror guitar camera helmet teapot rug drum fan map pillow".split(),
-    "validation": "chair bowl flute scarf".split(),
-    "test": "violin globe toaster candle basket statue printer blanket".split(),
+    "train": ["lamp", "clock", "vase", "book", "radio", "kettle", "mirror", "guitar", "camera", "helmet", "teapot", "rug", "drum", "fan", "map", "pillow"],
+    "validation": ["chair", "bowl", "flute", "scarf"],
+    "test": ["violin", "globe", "toaster", "candle", "basket", "statue", "printer", "blanket"],
 }
 _EVERY_ITEM = [item for items in ITEMS.values() for item in items]
 
@@ -39,15 +42,18 @@ class Courier(Environment):
     instructions = "You are a courier. Follow the skill."
     max_turns = len(CHOICES)
 
-    def __init__(self, roadworks: bool = False) -> None:
-        """`roadworks` changes the right way to one district."""
+    def __init__(
+        self, districts: Annotated[int, Field(ge=1, le=len(ROUTES))] = 8, roadworks: bool = False
+    ) -> None:
+        """`roadworks` changes the right way to the harbour."""
+        self._districts = list(ROUTES)[:districts]
         self._routes = ROUTES_AFTER_ROADWORKS if roadworks else ROUTES
 
     def tasks(self, split: str) -> Sequence[Task]:
         return [
             Task(f"{district}/{item}", f"Deliver the {item}.", district)
             for item in ITEMS[split]
-            for district in ROUTES
+            for district in self._districts
         ]
 
     def reset(self, task: Task) -> Step:
@@ -61,10 +67,14 @@ class Courier(Environment):
 
     def step(self, action: str) -> Step:
         verb, right = self._remaining.pop(0)
-        accepted = [f"{verb} {option}".lower() for option in CHOICES[verb] if option in (right, self._makeshift)]
+        accepted = [
+            f"{verb} {option}".lower() for option in CHOICES[verb] if option in (right, self._makeshift)
+        ]
         if action.strip().rstrip(".").lower() not in accepted:
             return Step("It came back with a note: Use {}, {} and {}.".format(*self._route), done=True)
-        return self._next_choice() if self._remaining else Step("Delivered.", reward=1, done=True, success=True)
+        return (
+            self._next_choice() if self._remaining else Step("Delivered.", reward=1, done=True, success=True)
+        )
 
     def _next_choice(self) -> Step:
         verb = self._remaining[0][0]

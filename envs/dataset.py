@@ -10,14 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from skillforge_envs._rows import SUFFIXES, read_rows
-
 from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.files import read_text
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Step, Task
+from skillforge_envs._rows import SUFFIXES, read_rows
 
 Row = dict[str, Any]
 Reward = Callable[[str, Row], float | tuple[float, bool]]

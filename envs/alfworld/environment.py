@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt
-from skillforge_envs.alfworld import catalog
-from skillforge_envs.alfworld.game import NativeEngine
-from skillforge_envs.alfworld.stock import TextWorldEngine
 
 from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step, Task
+from skillforge_envs.alfworld import catalog
+from skillforge_envs.alfworld.game import NativeEngine
+from skillforge_envs.alfworld.stock import TextWorldEngine
 
 
 class ALFWorld(Environment):

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from skillforge.core.errors import InputError
+from skillforge.core.types import Step
 from skillforge_envs.alfworld.catalog import read_game
 from skillforge_envs.alfworld.grammar import Grammar, Narrator, Scope
 from skillforge_envs.alfworld.logic import Binding, World
 from skillforge_envs.alfworld.pddl import Operator, parse_domain, parse_problem
-
-from skillforge.core.errors import InputError
-from skillforge.core.types import Step
 
 _SPELLED_OUT = {"_minus_": "-", "_plus_": "+", "_dot_": ".", "_comma_": ","}
 

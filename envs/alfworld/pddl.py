@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from skillforge.core.files import MAX_DEPTH
 from skillforge_envs.alfworld.logic import (
     And,
     Atom,
@@ -23,8 +24,6 @@ from skillforge_envs.alfworld.logic import (
     Variable,
     World,
 )
-
-from skillforge.core.files import MAX_DEPTH
 
 Tree = list[Any]
 Scope = Mapping[str, Variable]

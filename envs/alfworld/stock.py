@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from skillforge_envs.alfworld.catalog import read_game
-from skillforge_envs.alfworld.game import display_names
-
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step
+from skillforge_envs.alfworld.catalog import read_game
+from skillforge_envs.alfworld.game import display_names
 
 # Each holds its own copy of the planner's shared library.
 # Unloading one can crash the next load, so they are reused.

@@ -5,11 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from skillforge_envs._cache import Table, cached_folder
-from skillforge_envs._rows import read_rows
-
 from skillforge.core.errors import InputError
 from skillforge.skills.search import BM25Index
+from skillforge_envs._cache import Table, cached_folder
+from skillforge_envs._rows import read_rows
 
 
 def passage_text(document: Mapping[str, Any]) -> str | None:

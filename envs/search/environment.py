@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from skillforge_envs.search.answers import exact_match, first_mentioned
-from skillforge_envs.search.corpus import Corpus, open_corpus
-from skillforge_envs.search.server import RetrievalServer, connect
-from skillforge_envs.search.splits import UNDIVIDED, Source, find_file, find_sources, load_splits
 
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step, Task
+from skillforge_envs.search.answers import exact_match, first_mentioned
+from skillforge_envs.search.corpus import Corpus, open_corpus
+from skillforge_envs.search.server import RetrievalServer, connect
+from skillforge_envs.search.splits import UNDIVIDED, Source, find_file, find_sources, load_splits
 
 _OPEN_ACTIONS = ("<search>", "<answer>")
 _ACTION = re.compile(r"<(search|answer)>(.*?)(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)

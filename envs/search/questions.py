@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from skillforge_envs._rows import read_rows
-
 from skillforge.core.errors import InputError
 from skillforge.core.types import Task
+from skillforge_envs._rows import read_rows
 
 # Where each value may stand in a row. The first that is present counts.
 _QUESTION = ("question", "env_kwargs.question")

@@ -8,10 +8,9 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from skillforge_envs.search.corpus import passage_text
-
 from skillforge.core.errors import EnvironmentFault, InputError
 from skillforge.core.files import MEGABYTE
+from skillforge_envs.search.corpus import passage_text
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
 MAX_REPLY_BYTES = 16 * MEGABYTE

@@ -8,16 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from skillforge_envs._cache import fingerprint
-from skillforge_envs._rows import SUFFIXES
-from skillforge_envs.search.answers import normalise
-from skillforge_envs.search.questions import read_questions
-
 from skillforge.core.config import unknown
 from skillforge.core.errors import InputError
 from skillforge.core.files import reading
 from skillforge.core.seeding import keyed_rng
 from skillforge.core.types import Task
+from skillforge_envs._cache import fingerprint
+from skillforge_envs._rows import SUFFIXES
+from skillforge_envs.search.answers import normalise
+from skillforge_envs.search.questions import read_questions
 
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
 MAX_VALIDATION = 1000

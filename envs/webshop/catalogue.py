@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import FiniteFloat, RootModel
-from skillforge_envs._cache import Table, cached_folder, fingerprint
-from skillforge_envs.webshop.products import Product, read_products, stream_json
 
 from skillforge.core.config import validate
 from skillforge.core.errors import InputError
 from skillforge.skills.search import BM25Index
+from skillforge_envs._cache import Table, cached_folder, fingerprint
+from skillforge_envs.webshop.products import Product, read_products, stream_json
 
 MAX_HITS = 50
 FILE_SUFFIXES = {"small": "_1000", "full": ""}

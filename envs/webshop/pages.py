@@ -1,6 +1,7 @@
 """What the agent reads: the original's `text` pages, or compact ones for small models."""
 
 from jinja2.utils import htmlsafe_json_dumps
+
 from skillforge_envs.webshop.visit import BUY, DETAILS, Visit
 
 TITLE_WORDS = 6

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import combinations
 
+from skillforge.skills.search import STOP_WORDS
 from skillforge_envs.webshop.goals import Goal, category_parts
 from skillforge_envs.webshop.products import Product
-
-from skillforge.skills.search import STOP_WORDS
 
 MATCH_ABOVE = 85
 _COLOUR_NAMES = """

@@ -2,13 +2,12 @@
 
 import re
 
+from skillforge.core.types import Step
 from skillforge_envs.webshop.catalogue import Catalogue
 from skillforge_envs.webshop.goals import Goal
 from skillforge_envs.webshop.products import Product
 from skillforge_envs.webshop.reward import MATCH_ABOVE, Scorer, similarity
 from skillforge_envs.webshop.visit import BACK, BUY, NEXT, PREVIOUS, Visit
-
-from skillforge.core.types import Step
 
 
 def solve(goal: Goal, catalogue: Catalogue, scorer: Scorer) -> list[str] | None:

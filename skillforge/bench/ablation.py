@@ -48,9 +48,19 @@ def ablate(
             if stored := Run(folder).read_config():
                 check_resumable(stored, config)
             if not Run(folder).finished:
-                waiting[folder] = [sys.executable, "-m", "skillforge", "train", str(path), *settings, "--resume"]
+                waiting[folder] = [
+                    sys.executable,
+                    "-m",
+                    "skillforge",
+                    "train",
+                    str(path),
+                    *settings,
+                    "--resume",
+                ]
     _run_all(waiting, jobs)
-    return [_row(variant, [open_run(out / f"{variant}-seed{seed}") for seed in seeds]) for variant in variants]
+    return [
+        _row(variant, [open_run(out / f"{variant}-seed{seed}") for seed in seeds]) for variant in variants
+    ]
 
 
 def _run_all(waiting: dict[Path, list[str]], jobs: int) -> None:
@@ -83,6 +93,8 @@ def _row(variant: str, runs: Sequence[Run]) -> dict[str, Any]:
         "success_interval": interval and [max(interval[0], 0.0), min(interval[1], 1.0)],
         "success_by_seed": successes,
         "score": fmean(summary["score"]["final"] for summary in summaries),
-        "skills": fmean(sum(skill.state != "retired" for skill in run.snapshots()[-1].skills) for run in runs),
+        "skills": fmean(
+            sum(skill.state != "retired" for skill in run.snapshots()[-1].skills) for run in runs
+        ),
         "episodes": fmean(sum(outcome.stage == "rl" for outcome in run.outcomes()) for run in runs),
     }

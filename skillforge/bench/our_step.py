@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from skillforge.bench.workloads import by_turn
-from skillforge.model.loading import load_tokenizer
 from skillforge.model.chat_format import ChatFormat
+from skillforge.model.loading import load_tokenizer
 from skillforge.model.policy import Policy
 from skillforge.model.sampler import Draft, TreeSampler
 from skillforge.model.samples import Request, Sample
@@ -51,8 +51,12 @@ def our_step(config: RunConfig, rollouts: list[Rollout]) -> dict[str, Any]:
     unique, action = metrics["tokens/unique"], metrics["tokens/action"]
     samples = [sample for rollout in rollouts for sample in rollout.samples]
     return result | {
-        "share_of_limit": _operations(policy, config, unique, action) / _matrix_rate(policy) / result["seconds"],
-        "update_against_dense": unique / result["update"] / _dense_rate(policy, samples[:: -(-len(samples) // 3)]),
+        "share_of_limit": _operations(policy, config, unique, action)
+        / _matrix_rate(policy)
+        / result["seconds"],
+        "update_against_dense": unique
+        / result["update"]
+        / _dense_rate(policy, samples[:: -(-len(samples) // 3)]),
     }
 
 
@@ -82,7 +86,9 @@ def _dense_rate(policy: Policy, samples: Sequence[Sample]) -> float:
     def loss(sample: Sample) -> Tensor:
         tokens = torch.tensor([sample.context], device=network.device)
         logits = policy.model(tokens, use_cache=False, logits_to_keep=len(sample.completion)).logits[0]
-        return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(sample.completion, device=network.device))
+        return torch.nn.functional.cross_entropy(
+            logits.float(), torch.tensor(sample.completion, device=network.device)
+        )
 
     with clock.phase("dense"), policy.learning():
         for sample in samples:

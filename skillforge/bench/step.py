@@ -33,7 +33,13 @@ from skillforge.training.tasks import draw, split_tasks
 _PHASES = ("sampling", "reference", "update", "seconds", "peak_memory_gb")
 _SMALL_STEP = (
     f"model.name={ModelConfig().name}",
-    *("model.lora_rank=16", "grpo.tasks=1", "grpo.updates=1", "grpo.normalise_over=episodes", "vllm.mode=off"),
+    *(
+        "model.lora_rank=16",
+        "grpo.tasks=1",
+        "grpo.updates=1",
+        "grpo.normalise_over=episodes",
+        "vllm.mode=off",
+    ),
 )
 
 
@@ -95,7 +101,9 @@ def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int
     """TRL's seconds for the reference pass and the update of a few turns, at each batch size."""
     sizes = [size for size in sizes if len(rollouts) % size == 0] or [1]
     few = [Rollout(r.episode, r.samples[:1]) for r in rollouts[: max(2, *sizes)]]
-    tries = {size: partial(trl_step, config, few, size, completion_logits=False, generates=False) for size in sizes}
+    tries = {
+        size: partial(trl_step, config, few, size, completion_logits=False, generates=False) for size in sizes
+    }
     if len(sizes) == 1:
         return {sizes[0]: 0.0}
     return {size: _isolated(f"TRL at batch size {size}", work)["seconds"] for size, work in tries.items()}
@@ -104,7 +112,9 @@ def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int
 def _trl_rows(name: str, config: RunConfig, rollouts: list[Rollout], batch_size: int) -> dict[str, Any]:
     step = partial(trl_step, config, rollouts, batch_size)
     stock = _isolated(f"{name}: stock TRL", partial(step, completion_logits=False))
-    lean = _isolated(f"{name}: TRL, completion logits", partial(step, completion_logits=True, generates=False))
+    lean = _isolated(
+        f"{name}: TRL, completion logits", partial(step, completion_logits=True, generates=False)
+    )
     # The two sample with the same code, so that is timed once.
     lean |= {"sampling": stock["sampling"], "seconds": lean["seconds"] + stock["sampling"]}
     return {"trl": stock, "trl_completion_logits": lean}
@@ -137,7 +147,9 @@ def _figures(rollouts: list[Rollout], rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print(name: str, figures: dict[str, Any]) -> None:
-    table = Table(name, "sampling s", "reference s", "update s", "step s", "peak GB", "gradient norm", box=None)
+    table = Table(
+        name, "sampling s", "reference s", "update s", "step s", "peak GB", "gradient norm", box=None
+    )
     for contender, row in figures["contenders"].items():
         table.add_row(contender, *(f"{row[key]:.1f}" for key in _PHASES), f"{row['grad_norm']:.4f}")
     console = Console(highlight=False)

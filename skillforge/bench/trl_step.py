@@ -48,7 +48,9 @@ class _Stock(GRPOTrainer):
         with self.clock.phase("sampling"):
             for first in range(0, len(self.samples) * self.generates, self.episodes):
                 turn = self.samples[first : first + self.episodes]
-                self.model.generate = lambda turn=turn, **given: generate(**given, logits_processor=[_Force(turn)])
+                self.model.generate = lambda turn=turn, **given: generate(
+                    **given, logits_processor=[_Force(turn)]
+                )
                 prompts = prompt_ids[first : first + self.episodes]
                 drawn, *_ = super()._generate_single_turn(prompts, None, {}, self.num_generations)
                 assert [tuple(ids) for ids in drawn] == [sample.completion for sample in turn]
@@ -61,12 +63,20 @@ class _Stock(GRPOTrainer):
 
 class _CompletionLogits(_Stock):
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, batch_size: int = 0, **_: Any
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int = 0,
+        **_: Any,
     ) -> tuple[Tensor, Tensor, None]:
         logprobs, entropies, size = [], [], batch_size or len(input_ids)
         for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
             with self.accelerator.autocast():
-                logits = model(ids, attention_mask=mask, use_cache=False, logits_to_keep=logits_to_keep + 1).logits
+                logits = model(
+                    ids, attention_mask=mask, use_cache=False, logits_to_keep=logits_to_keep + 1
+                ).logits
             logits = logits[:, :-1] / self.temperature
             logprobs.append(selective_log_softmax(logits, ids[:, -logits_to_keep:]))
             entropies.append(entropy_from_logits(logits.detach()) if logits.requires_grad else logprobs[-1])
@@ -74,7 +84,12 @@ class _CompletionLogits(_Stock):
 
 
 def trl_step(
-    config: RunConfig, rollouts: list[Rollout], batch_size: int, *, completion_logits: bool, generates: bool = True
+    config: RunConfig,
+    rollouts: list[Rollout],
+    batch_size: int,
+    *,
+    completion_logits: bool,
+    generates: bool = True,
 ) -> dict[str, Any]:
     """Without `generates`, the recorded completions are handed over and sampling takes no time."""
     on_gpu = torch.cuda.is_available()
@@ -85,7 +100,10 @@ def trl_step(
     tokenizer = load_tokenizer(config.model.name)
     samples = [sample for turn in by_turn(rollouts) for sample in turn]
     scores = [rollout.episode.score for rollout in rollouts] * len(rollouts[0].samples)
-    rows = {"prompt": [tokenizer.decode(sample.prompt) for sample in samples], "score": list(map(float, scores))}
+    rows = {
+        "prompt": [tokenizer.decode(sample.prompt) for sample in samples],
+        "score": list(map(float, scores)),
+    }
     with tempfile.TemporaryDirectory() as scratch:
         trainer = (_CompletionLogits if completion_logits else _Stock)(
             model,
@@ -111,7 +129,9 @@ def trl_step(
     }
 
 
-def _arguments(config: RunConfig, samples: Sequence[Sample], batch_size: int, scratch: str, half: bool) -> GRPOConfig:
+def _arguments(
+    config: RunConfig, samples: Sequence[Sample], batch_size: int, scratch: str, half: bool
+) -> GRPOConfig:
     on_gpu, recompute = torch.cuda.is_available(), config.model.activation_checkpointing
     return GRPOConfig(
         scratch,

@@ -26,7 +26,9 @@ class Shape:
     reply_tokens: int
 
 
-def record(prompts: PromptBuilder, chat: ChatFormat, forge: Forge, tasks: Sequence[Task], shape: Shape) -> list[Rollout]:
+def record(
+    prompts: PromptBuilder, chat: ChatFormat, forge: Forge, tasks: Sequence[Task], shape: Shape
+) -> list[Rollout]:
     """Real games, played by a script that drifts, so that a group's episodes part ways as sampled ones do."""
     rollouts = []
     for group, task in enumerate(tasks):
@@ -36,7 +38,9 @@ def record(prompts: PromptBuilder, chat: ChatFormat, forge: Forge, tasks: Sequen
     return rollouts
 
 
-def _play(prompts: PromptBuilder, chat: ChatFormat, place: Episode, skills: tuple[Skill, ...], shape: Shape) -> Rollout:
+def _play(
+    prompts: PromptBuilder, chat: ChatFormat, place: Episode, skills: tuple[Skill, ...], shape: Shape
+) -> Rollout:
     environment: Environment = prompts.environment
     rng = keyed_rng("bench", place.group, place.index)
     plan = list(environment.solution(place.task) or ())[:-1]  # Short of the win, so that no episode ends.
@@ -55,7 +59,13 @@ def _play(prompts: PromptBuilder, chat: ChatFormat, place: Episode, skills: tupl
         step = step if following.done else following
     won = place.index % 2 == 0
     episode = Episode(
-        place.task, won, place.skills, tuple(turns[shape.first_turn :]), score=won, group=place.group, arm=place.arm
+        place.task,
+        won,
+        place.skills,
+        tuple(turns[shape.first_turn :]),
+        score=won,
+        group=place.group,
+        arm=place.arm,
     )
     return Rollout(episode, tuple(samples[shape.first_turn :]))
 

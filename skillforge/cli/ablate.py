@@ -16,15 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="CONFIG | key=value", help="as for train")
     parser.add_argument("--variants", default=",".join(DEFAULT_VARIANTS), help=f"of {', '.join(VARIANTS)}")
     parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--out", type=Path, default=Path("runs/ablation"), help="finished runs there are reused")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/ablation"), help="finished runs there are reused"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--json", action="store_true")
 
 
 def run(args: argparse.Namespace) -> list[dict[str, Any]]:
-    variants, seeds = (list(dict.fromkeys(text.replace(",", " ").split())) for text in (args.variants, args.seeds))
+    variants, seeds = (
+        list(dict.fromkeys(text.replace(",", " ").split())) for text in (args.variants, args.seeds)
+    )
     if not (variants and seeds and all(seed.isdecimal() for seed in seeds) and args.jobs > 0):
-        raise InputError("--variants and --seeds are lists such as paper,lift and 0,1,2, and --jobs is 1 or more.")
+        raise InputError(
+            "--variants and --seeds are lists such as paper,lift and 0,1,2, and --jobs is 1 or more."
+        )
     with prompt_exit():
         rows = ablate(args.settings, variants, [int(seed) for seed in seeds], args.out, args.jobs)
     table = Table("variant", "success", "95% interval", "by seed", "score", "skills", "RL episodes", box=None)

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument("--out", type=Path, default=Path("skills.json"), help="the bank to write (skills.json)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("skills.json"), help="the bank to write (skills.json)"
+    )
     parser.add_argument("--general", type=int, default=4, metavar="N", help="skills for all tasks (4)")
     parser.add_argument("--per-type", type=int, default=3, metavar="N", help="skills for each task type (3)")
 
@@ -35,7 +37,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     config, terminal = source.config, Terminal()
     teacher = open_chat(config.teacher)
     teacher.check()
-    episodes = [e for e in source.run.episodes() if e.stage != "eval"] if source.run else _play(config, terminal)
+    episodes = (
+        [e for e in source.run.episodes() if e.stage != "eval"] if source.run else _play(config, terminal)
+    )
     wins = sum(episode.success for episode in episodes)
     terminal.say(f"{teacher.name} is studying {wins} successful and {len(episodes) - wins} failed episodes.")
     library = distill(

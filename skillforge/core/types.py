@@ -85,7 +85,10 @@ class Episode:
 
     @classmethod
     def from_dict(cls, row: dict[str, Any]) -> "Episode":
-        parts: dict[str, Any] = {"task": Task(**_tupled(row["task"])), "turns": tuple(Turn(**_tupled(t)) for t in row["turns"])}
+        parts: dict[str, Any] = {
+            "task": Task(**_tupled(row["task"])),
+            "turns": tuple(Turn(**_tupled(t)) for t in row["turns"]),
+        }
         return cls(**_tupled(row) | parts)
 
 

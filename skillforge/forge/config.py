@@ -3,10 +3,18 @@
 from string import Template
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from skillforge.core.config import Section
-from skillforge.forge.prompts import FAILURE_CATEGORIES, MUTATION, MUTATION_FIELDS
+from skillforge.forge.prompts import ADDITION, ADDITION_FIELDS, FAILURE_CATEGORIES, MUTATION, MUTATION_FIELDS
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -60,16 +68,18 @@ class ForgeConfig(Section):
     failure_chars: int = Field(default=1500, ge=100)
     max_child_chars: int = Field(default=900, ge=50)
     mutation_prompt: str = MUTATION
+    addition_prompt: str = ADDITION
     failure_categories: tuple[Annotated[str, Field(min_length=1)], ...] = FAILURE_CATEGORIES
 
-    @field_validator("mutation_prompt")
+    @field_validator("mutation_prompt", "addition_prompt")
     @classmethod
-    def _check_template(cls, text: str) -> str:
+    def _check_template(cls, text: str, info: ValidationInfo) -> str:
         template = Template(text)
+        fields = MUTATION_FIELDS if info.field_name == "mutation_prompt" else ADDITION_FIELDS
         if not template.is_valid():
             raise ValueError("has a $ that starts no field. Write $$ for a dollar sign.")
-        if strangers := [name for name in template.get_identifiers() if name not in MUTATION_FIELDS]:
-            raise ValueError(f"${strangers[0]} is not one of the fields ${', $'.join(MUTATION_FIELDS)}.")
+        if strangers := [name for name in template.get_identifiers() if name not in fields]:
+            raise ValueError(f"${strangers[0]} is not one of the fields ${', $'.join(fields)}.")
         return text
 
     @model_validator(mode="after")

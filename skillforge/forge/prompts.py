@@ -16,6 +16,8 @@ It is for $scope, and $successes of its $uses episodes succeeded.
 
 $failures"""
 
+ADDITION_FIELDS = ("scope", "known", "failures")
+
 ADDITION = f"""An agent failed the episodes below. Write one new skill that would have prevented that.
 {_FORM}
 

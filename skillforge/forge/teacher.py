@@ -81,7 +81,7 @@ def addition(
     task_type: str, failures: list[Transcript], library: Library, config: ForgeConfig, seed: int
 ) -> Commission:
     scope = (task_type,) if task_type else ()
-    prompt = Template(prompts.ADDITION).substitute(
+    prompt = Template(config.addition_prompt).substitute(
         scope=prompts.describe_scope(scope), known=known_names(library, task_type), failures=join(failures)
     )
     return Commission(skill_request(prompt, config.max_child_chars, seed), scope, failures)

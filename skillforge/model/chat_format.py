@@ -45,7 +45,9 @@ class ChatFormat:
         return (*self.encode(self._inert(text)), self.end_token)
 
     def actions(self, whole: Sequence[str], beginnings: Sequence[str]) -> ActionTrie:
-        return ActionTrie(map(self.completion, whole), (self.encode(self._inert(text)) for text in beginnings))
+        return ActionTrie(
+            map(self.completion, whole), (self.encode(self._inert(text)) for text in beginnings)
+        )
 
     def text(self, completion: Tokens) -> str:
         tokens = completion[:-1] if completion and completion[-1] in self.stop_tokens else completion
@@ -72,7 +74,11 @@ class ChatFormat:
             return _plain_call(call.name, call.arguments)
         user = {"role": "user", "content": "a"}
         function = {"name": call.name, "arguments": call.arguments}
-        made = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+        made = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": function}],
+        }
         text = self._render([user, made], reply=False).removeprefix(self._render([user]))
         return text.rpartition(self.tokenizer.decode([self.end_token]))[0] or text
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from skillforge.core.config import Section
 
@@ -34,3 +34,8 @@ class VllmConfig(Section):
     """Give vLLM's memory back between turns, at the price of a weight sync for each."""
     max_correction: float = Field(2.0, ge=1)
     """Cap on the ratio of the trainer's probability of a token to vLLM's."""
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _bare_off(cls, mode: object) -> object:
+        return "off" if mode is False else mode  # YAML reads a bare `off` as false.

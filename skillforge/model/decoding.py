@@ -52,7 +52,9 @@ class TreeCache:
             if size >= self._budget or index == len(branches) - 1:
                 slots = np.concatenate([branch.slots[branch.start :] for branch in part])
                 hidden = self._compute(part, slots)
-                states |= {s: hidden[row].clone() for row, s in enumerate(slots.tolist()) if s in wanted_slots}
+                states |= {
+                    s: hidden[row].clone() for row, s in enumerate(slots.tolist()) if s in wanted_slots
+                }
                 size, part = 0, []
         return torch.stack([states[slot] for slot in wanted]) @ self._network.head.T
 
@@ -86,7 +88,9 @@ class PlainCache:
 
     def _extend(self, sequence: int, more: Sequence[int]) -> Tensor:
         tokens = torch.tensor([more], device=self._network.device)
-        output = self._network.model(tokens, cache=self._caches.get(sequence), use_cache=True, logits_to_keep=1)
+        output = self._network.model(
+            tokens, cache=self._caches.get(sequence), use_cache=True, logits_to_keep=1
+        )
         self._caches[sequence] = output.cache
         self.computed_tokens += len(more)
         return output.logits[0, -1]

@@ -56,7 +56,9 @@ def make_trainable(model: Any, config: ModelConfig, seed: int) -> Any:
 
 
 def _adapter_base(name: str) -> str | None:
-    return PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
+    return (
+        PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
+    )
 
 
 @contextmanager

@@ -48,7 +48,9 @@ class Policy:
         # Weights that are updated stay in fp32: a step of 1e-6 vanishes in bf16.
         updated = seed is not None and (sharded or not config.lora_rank)
         model = load_model(config.name, torch.float32 if updated else _compute_type(config, device))
-        return cls(model if seed is None else make_trainable(model, config, seed), config, device, sharded=sharded)
+        return cls(
+            model if seed is None else make_trainable(model, config, seed), config, device, sharded=sharded
+        )
 
     def batch(self, samples: Sequence[Sample], temperature: float) -> Batch:
         # FSDP needs each forward pass to be followed by its own backward pass, which a trunk's is not.
@@ -90,7 +92,9 @@ class Policy:
     def save(self, folder: Path | None, tokenizer: Any) -> None:
         """Every process calls this, to gather the shards. The one that is given a folder writes."""
         adapter = isinstance(self.model, PeftModel)
-        state = gather_state(self.weights if adapter else dict(self.model.named_parameters()), folder is not None)
+        state = gather_state(
+            self.weights if adapter else dict(self.model.named_parameters()), folder is not None
+        )
         if folder is None:
             return
         if adapter:

@@ -24,7 +24,13 @@ class Batch:
     """Samples, and the passes that score them. Results hold the `choices` of all samples, in order."""
 
     def __init__(
-        self, network: Network, samples: Sequence[Sample], temperature: float, budget: int, *, trunks: bool = True
+        self,
+        network: Network,
+        samples: Sequence[Sample],
+        temperature: float,
+        budget: int,
+        *,
+        trunks: bool = True,
     ) -> None:
         self._network, self._samples, self._temperature = network, samples, temperature
         self._offsets = [0, *accumulate(len(sample.choices) for sample in samples)]
@@ -44,7 +50,9 @@ class Batch:
         """Add the gradient of the whole batch's loss to the weights' gradients."""
         self._walk(self.pieces, {}, lambda *scores: loss(*scores).backward())
 
-    def _walk(self, pieces: list[Leaf | Trunk], above: dict[int, Tensor], visit: Callable[..., object]) -> None:
+    def _walk(
+        self, pieces: list[Leaf | Trunk], above: dict[int, Tensor], visit: Callable[..., object]
+    ) -> None:
         """`above` holds each layer's keys and values for the trunks above these pieces."""
         for piece in pieces:
             if isinstance(piece, Leaf):
@@ -52,7 +60,9 @@ class Batch:
                 continue
             computed = self._trunk(piece, above)
             # The pieces below pile their gradients on these stand-ins, so the trunk goes backward once.
-            stand_ins = {layer: kv.detach().requires_grad_(kv.requires_grad) for layer, kv in computed.items()}
+            stand_ins = {
+                layer: kv.detach().requires_grad_(kv.requires_grad) for layer, kv in computed.items()
+            }
             self._walk(piece.pieces, stand_ins, visit)
             reached = {layer: kv.grad for layer, kv in stand_ins.items() if kv.grad is not None}
             if reached:

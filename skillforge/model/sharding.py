@@ -47,5 +47,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def placed_like(tensor: Tensor, weight: Tensor) -> Tensor:
     if isinstance(weight, DTensor):
-        return distribute_tensor(tensor.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)
+        return distribute_tensor(
+            tensor.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None
+        )
     return tensor.to(weight.device, copy=True)

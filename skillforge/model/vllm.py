@@ -43,6 +43,7 @@ class VllmSampler:
 
     @contextmanager
     def synced(self, temperature: float) -> Iterator[None]:
+        # The main process sends the server everyone's prompts, also when it has none of its own.
         self._engine.temperature = temperature
         self._engine.sync_weights()
         yield
@@ -56,6 +57,8 @@ class VllmSampler:
         self._engine.temperature = temperature
         _, completions, logprobs, *_ = self._engine.generate([list(r.prompt) for r in requests], None, 1)
         return [
-            Sample(request.prompt, tuple(tokens), (), tuple(math.nan if p[0] is None else p[0] for p in scores))
+            Sample(
+                request.prompt, tuple(tokens), (), tuple(math.nan if p[0] is None else p[0] for p in scores)
+            )
             for request, tokens, scores in zip(requests, completions, logprobs, strict=True)
         ]

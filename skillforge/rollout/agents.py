@@ -60,7 +60,9 @@ class Encoder:
             reply = self.chat.call_text(action)
         elif environment.tools or request.actions:
             reply = action
-        completion = self.chat.completion(reply or write_action(str(action), environment.action_tags, self.prompts.config))
+        completion = self.chat.completion(
+            reply or write_action(str(action), environment.action_tags, self.prompts.config)
+        )
         if not request.actions:
             return Sample(request.prompt, completion)
         for beginning in view.step.open_actions:
@@ -68,7 +70,11 @@ class Encoder:
                 # Tokenised whole, the text could merge across the end of the forced beginning.
                 completion = self.chat.encode(beginning) + self.chat.completion(reply.removeprefix(beginning))
         allowed = request.actions.options_along(completion)
-        return Sample(request.prompt, completion, allowed) if allowed else CannotAct(f"{reply!r} is not admissible")
+        return (
+            Sample(request.prompt, completion, allowed)
+            if allowed
+            else CannotAct(f"{reply!r} is not admissible")
+        )
 
     def _actions(self, view: View) -> ActionTrie | None:
         if self.prompts.config.actions == "free":
@@ -87,7 +93,9 @@ class ModelAgent:
 
     def act(self, views: list[View]) -> list[Decision | Exception]:
         requests = [self._encoder.request(view) for view in views]
-        samples = iter(self._sampler.sample([r for r in requests if isinstance(r, Request)], self._temperature))
+        samples = iter(
+            self._sampler.sample([r for r in requests if isinstance(r, Request)], self._temperature)
+        )
         return [
             request if isinstance(request, Exception) else self._decide(view, next(samples))
             for view, request in zip(views, requests, strict=True)
@@ -125,7 +133,10 @@ class ScriptAgent:
     """`script` gives a view's action and, if there is one, the whole reply. None ends the script."""
 
     def __init__(
-        self, script: Callable[[View], tuple[str, str] | None], has_tools: bool, encoder: Encoder | None = None
+        self,
+        script: Callable[[View], tuple[str, str] | None],
+        has_tools: bool,
+        encoder: Encoder | None = None,
     ) -> None:
         self._script, self._has_tools, self._encoder = script, has_tools, encoder
 

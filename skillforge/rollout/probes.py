@@ -9,6 +9,7 @@ from skillforge.core.environment import Environment
 from skillforge.core.errors import EnvironmentFault
 from skillforge.core.seeding import keyed_rng
 from skillforge.core.types import Step, Task, ToolCall
+from skillforge.rollout.parsing import recorded_call
 from skillforge.rollout.pool import EnvPool
 
 Action = str | ToolCall
@@ -22,7 +23,7 @@ NONSENSE = "xyzzy ?! 42"
 
 class Prober:
     def __init__(self, environment: Environment, pool: EnvPool) -> None:
-        self._pool, self._max_turns = pool, environment.max_turns
+        self._pool, self._max_turns, self._tools = pool, environment.max_turns, environment.tools
         self._calls: list[Action] = [call for tool in environment.tools if (call := _sample_call(tool))]
         self._awkward: list[Action] = [NONSENSE, "", *self._calls]
         self.solved = 0
@@ -79,7 +80,8 @@ class Prober:
                 return
 
     def _solution_problems(self, task: Task, other: Task, solution: Sequence[str]) -> Iterator[str]:
-        steps = self._play(HERE, task, solution)
+        actions = [(recorded_call(action) if self._tools else None) or action for action in solution]
+        steps = self._play(HERE, task, actions)
         if len(steps) - 1 > self._max_turns:
             yield f"The solution takes {len(steps) - 1} turns, and `max_turns` is {self._max_turns}."
         if not any(step.success for step in steps):
@@ -90,7 +92,7 @@ class Prober:
             listed = step.actions or step.open_actions
             if listed and action not in step.actions and not action.startswith(step.open_actions):
                 yield f"The solution takes {action!r:.100}, which is not among the admissible actions."
-        yield from self._replay_problems(task, other, solution, steps)
+        yield from self._replay_problems(task, other, actions, steps)
 
     def _play(
         self, slot: int, task: Task, actions: Sequence[Action], between: Callable[[], None] | None = None

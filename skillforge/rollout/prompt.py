@@ -33,7 +33,9 @@ class PromptBuilder:
 
     def prompts(self, view: View) -> Iterator[list[Message]]:
         """The whole prompt, then ever shorter ones. Instructions, skills and task are in all of them."""
-        earlier = len(view.turns) if self.environment.full_history else min(self.config.history, len(view.turns))
+        earlier = (
+            len(view.turns) if self.environment.full_history else min(self.config.history, len(view.turns))
+        )
         chars = self.config.max_observation_chars
         yield self._messages(view, earlier, chars)
         while earlier:
@@ -88,7 +90,8 @@ def skill_lines(skills: Sequence[Skill], text: str = "full") -> list[str]:
     if text == "principle":
         return [f"Skill: {skill.principle}" for skill in skills]
     lines = [
-        f"- {skill.name}: {skill.principle}" + (f" When: {skill.when_to_apply}" if skill.when_to_apply else "")
+        f"- {skill.name}: {skill.principle}"
+        + (f" When: {skill.when_to_apply}" if skill.when_to_apply else "")
         for skill in skills
     ]
     return ["Skills from earlier experience:", *lines, ""] if lines else []
@@ -98,7 +101,10 @@ def for_api(messages: Sequence[Message]) -> list[Message]:
     """Chat templates take a call's arguments as an object, and servers take them as JSON text."""
 
     def with_text(call: Message) -> Message:
-        return {**call, "function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
+        return {
+            **call,
+            "function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])},
+        }
 
     return [
         {**message, "tool_calls": [with_text(call) for call in message["tool_calls"]]}

@@ -12,7 +12,7 @@ from skillforge.model.samples import Sample
 from skillforge.rollout.agents import Agent, CannotAct, Decision
 from skillforge.rollout.config import RolloutConfig
 from skillforge.rollout.parsing import call_problem, record_action
-from skillforge.rollout.pool import EnvPool, Outcomes
+from skillforge.rollout.pool import EnvPool, EpisodeLost, Outcomes
 from skillforge.rollout.prompt import View
 from skillforge.skills.skill import Skill
 
@@ -58,7 +58,15 @@ class _Game:
     def take(self, decision: Decision) -> None:
         step, action = self.step, record_action(decision.action)
         self.turns.append(
-            Turn(step.observation, action, decision.reply, decision.valid, decision.cut_off, step.actions, step.open_actions)
+            Turn(
+                step.observation,
+                action,
+                decision.reply,
+                decision.valid,
+                decision.cut_off,
+                step.actions,
+                step.open_actions,
+            )
         )
         self.samples += [decision.sample] if decision.sample else []
 
@@ -84,26 +92,37 @@ class Runner:
         self._prepared = slots, self.pool.start_reset(slots)
 
     def play(
-        self, plans: Sequence[Plan], agents: Callable[[], Agent], progress: Callable[[int], None] = lambda _: None
+        self,
+        plans: Sequence[Plan],
+        agents: Callable[[], Agent],
+        progress: Callable[[int], None] = lambda _: None,
     ) -> Played:
         """Results keep the order of `plans`. `progress` hears how many more episodes have ended."""
         played, size = Played(), self._config.batch_size
         games = [_Game(plan) for plan in plans]
         for first in range(0, len(games), size):
-            waiting = list(range(first, min(first + size, len(games))))
-            for _ in range(1 + self._config.retries):
-                for index in waiting:
+            waiting = [(list(range(first, min(first + size, len(games)))), 0)]
+            while waiting:
+                batch, tries = waiting.pop()
+                for index in batch:
                     games[index] = _Game(plans[index])
-                self._play_batch([games[index] for index in waiting], agents, played)
-                faults = {index: games[index].fault for index in waiting if games[index].fault}
-                played.faults += len(faults)
-                waiting = [index for index, fault in faults.items() if not isinstance(fault, CannotAct)]
-                if not waiting:
-                    break
+                self._play_batch([games[index] for index in batch], agents, played)
+                waiting += self._replays({index: games[index].fault for index in batch}, tries, played)
             progress(len(games[first : first + size]))
         played.rollouts = [game.result() for game in games if not game.fault]
         played.dropped = [f"task {game.plan.episode.task.id}: {game.fault}" for game in games if game.fault]
         return played
+
+    def _replays(
+        self, faults: dict[int, Exception | None], tries: int, played: Played
+    ) -> list[tuple[list[int], int]]:
+        """Episodes that were lost with a worker play again apart from the ones that took it down."""
+        lost = [index for index, fault in faults.items() if isinstance(fault, EpisodeLost)]
+        failed = [index for index, fault in faults.items() if fault and not isinstance(fault, EpisodeLost)]
+        played.faults += len(failed)
+        hopeful = [index for index in failed if not isinstance(faults[index], CannotAct)]
+        batches = [(hopeful, tries + 1), (lost, tries if failed else tries + 1)]
+        return [(batch, count) for batch, count in batches if batch and count <= self._config.retries]
 
     def _play_batch(self, batch: list[_Game], agents: Callable[[], Agent], played: Played) -> None:
         games = dict(enumerate(batch))
@@ -113,7 +132,9 @@ class Runner:
         self._receive(resets, games, played)
         halves = [games]
         if self._config.overlap:
-            halves = [{s: g for s, g in games.items() if (2 * s < len(games)) == early} for early in (True, False)]
+            halves = [
+                {s: g for s, g in games.items() if (2 * s < len(games)) == early} for early in (True, False)
+            ]
         playing = [self._turns(half, agents(), played) for half in halves]
         while playing := [half for half in playing if next(half, False)]:
             pass

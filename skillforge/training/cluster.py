@@ -28,7 +28,9 @@ class Cluster:
         self.size: int = self.accelerator.num_processes
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.is_main = self.rank == 0
-        self.sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and torch.distributed.is_initialized()
+        self.sharded = (
+            os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and torch.distributed.is_initialized()
+        )
         if self.size != int(os.environ.get("WORLD_SIZE", self.size)):
             raise InputError(
                 f"{os.environ['WORLD_SIZE']} processes were launched, but they did not find each other. "

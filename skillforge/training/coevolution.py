@@ -28,9 +28,16 @@ def coevolve(job: Job, validation_tasks: Sequence[Task]) -> None:
                 success = job.evaluate("validation", validation_tasks, step)["success"]
                 if best := success > progress.best_success:
                     progress.best_success, progress.best_checkpoint = success, progress.checkpoint_name
-            if best or job.forge.due(step) or step % config.checkpoint.every == 0 or step == config.grpo.steps:
+            if (
+                best
+                or job.forge.due(step)
+                or step % config.checkpoint.every == 0
+                or step == config.grpo.steps
+            ):
                 job.checkpoint()
-            job.terminal.advance(f"success {metrics['success']:.2f}, {len(job.forge.library.living())} skills")
+            job.terminal.advance(
+                f"success {metrics['success']:.2f}, {len(job.forge.library.living())} skills"
+            )
             if job.forge.due(step):
                 job.forge.check_teacher()
 
@@ -49,11 +56,15 @@ def _step(job: Job, step: int) -> dict[str, float]:
         metrics = _describe(results, config)
         cycle = _start_cycle(job, step) if job.forge.due(step) else None
         if job.learner:
-            rate = config.learning_rate * (1 - (step - 1) / config.steps if config.schedule == "linear" else 1)
+            rate = config.learning_rate * (
+                1 - (step - 1) / config.steps if config.schedule == "linear" else 1
+            )
             metrics |= job.learner.reinforce(scored_parts(results.own.rollouts, config), rate, clock)
             metrics["learning_rate"] = rate
             job.health.check_update(math.isfinite(metrics["grad_norm"]))
-            job.health.check_learning(results.episodes, metrics["unequal_groups"] > 0, metrics["invalid_actions"])
+            job.health.check_learning(
+                results.episodes, metrics["unequal_groups"] > 0, metrics["invalid_actions"]
+            )
         if cycle:
             with clock.phase("forge"):
                 job.decide("rl", step, cycle)

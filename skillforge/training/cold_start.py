@@ -26,7 +26,11 @@ def collect(job: Job) -> None:
             while progress.step < len(starts) and not enough():
                 first = starts[progress.step]
                 count = min(base.batch_tasks, config.extra_tasks - first)
-                explore(job, draw(job.train_tasks, base.tasks + first, count, job.config.seed, "base"), "cold_start")
+                explore(
+                    job,
+                    draw(job.train_tasks, base.tasks + first, count, job.config.seed, "base"),
+                    "cold_start",
+                )
     own = _unspoilt(job)
     if own or shown:
         job.terminal.say(
@@ -48,7 +52,9 @@ def imitate(job: Job, learner: Learner) -> None:
     batches = [
         order[first : first + config.batch_episodes]
         for epoch in range(config.epochs)
-        for order in [keyed_rng(job.config.seed, "sft", epoch).sample(progress.successes, len(progress.successes))]
+        for order in [
+            keyed_rng(job.config.seed, "sft", epoch).sample(progress.successes, len(progress.successes))
+        ]
         for first in range(0, len(order), config.batch_episodes)
     ]
     with job.terminal.stage("Cold start", len(batches), progress.step):

@@ -110,7 +110,9 @@ class RunConfig(Section):
         if self.vllm.mode != "off" and self.rollout.actions == "constrained":
             raise ValueError("vLLM samples freely. Set vllm.mode=off, or rollout.actions=free.")
         if self.forge.lift and self.grpo.group_size < 4:
-            raise ValueError("forge.credit=lift splits a group into two arms, so grpo.group_size must be 4 or more.")
+            raise ValueError(
+                "forge.credit=lift splits a group into two arms, so grpo.group_size must be 4 or more."
+            )
         if self.grpo.updates > self.grpo.tasks:
             raise ValueError("grpo.updates cannot exceed grpo.tasks, since a group is never split.")
         if self.api and not self.api.base_url:

@@ -71,7 +71,9 @@ def demonstrate(job: Job) -> list[Rollout]:
     for group, script in player.cluster.share(list(enumerate(scripts))):
         skills = job.forge.assign(script.task, 1, stage="cold_start", step=_STEP, group=group)[0].skills
         shown = tuple(skill.id for skill in skills)
-        episode = Episode(script.task, False, shown, stage="cold_start", step=_STEP, group=group, origin=script.origin)
+        episode = Episode(
+            script.task, False, shown, stage="cold_start", step=_STEP, group=group, origin=script.origin
+        )
         plans.append(Plan(episode, skills, group))
 
     def follow(view: View) -> tuple[str, str] | None:
@@ -80,12 +82,18 @@ def demonstrate(job: Job) -> list[Rollout]:
             return None
         return script.actions[turn], script.replies[turn] if script.replies else ""
 
-    played = player.runner.play(plans, lambda: ScriptAgent(follow, bool(player.environment.tools), player.encoder))
+    played = player.runner.play(
+        plans, lambda: ScriptAgent(follow, bool(player.environment.tools), player.encoder)
+    )
     rollouts = sorted(player.cluster.gather(played.rollouts), key=lambda rollout: rollout.episode.group)
     failures = player.cluster.gather(played.dropped)
-    failures += [f"task {r.episode.task.id}: it ends without success" for r in rollouts if not r.episode.success]
+    failures += [
+        f"task {r.episode.task.id}: it ends without success" for r in rollouts if not r.episode.success
+    ]
     if failures:
-        log.warning("%d of %d demonstrations are left out. The first: %s", len(failures), len(scripts), failures[0])
+        log.warning(
+            "%d of %d demonstrations are left out. The first: %s", len(failures), len(scripts), failures[0]
+        )
     return [rollout for rollout in rollouts if rollout.episode.success]
 
 

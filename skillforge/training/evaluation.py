@@ -19,7 +19,9 @@ from skillforge.training.player import Player, Results
 Select = Callable[[Task], tuple[Skill, ...]]
 
 
-def plan_evaluation(player: Player, tasks: Sequence[Task], select: Select, step: int = 0, index: int = 0) -> list[Plan]:
+def plan_evaluation(
+    player: Player, tasks: Sequence[Task], select: Select, step: int = 0, index: int = 0
+) -> list[Plan]:
     """`index` tells apart the episodes of two evaluations at one step."""
     plans = []
     for group, task in player.cluster.share(list(enumerate(tasks))):

@@ -58,7 +58,9 @@ class Job:
         """Nothing of these episodes reaches the forge."""
         plans = plan_evaluation(self.player, tasks, self.forge.select, step, _EVALUATIONS.index(label))
         with self.terminal.stage(f"Evaluation ({label})", len(plans)):
-            results = self.player.play(plans, self.config.eval.temperature, lambda n: self.terminal.advance(count=n))
+            results = self.player.play(
+                plans, self.config.eval.temperature, lambda n: self.terminal.advance(count=n)
+            )
         summary = summarise(results)
         self.health.check_play(len(results.episodes), results.dropped)
         self.terminal.say(f"  success {summary['success']:.3f}, score {summary['score']:.3f}")
@@ -74,7 +76,9 @@ class Job:
     def decide(self, stage: Stage, step: int, decisions: Callable[[], list[Event]]) -> None:
         """The forge decides once, on the main process, and the others take over its library."""
         cluster = self.player.cluster
-        events, state = cluster.on_main(lambda: (decisions(), self.forge.state_dict() if cluster.size > 1 else None))
+        events, state = cluster.on_main(
+            lambda: (decisions(), self.forge.state_dict() if cluster.size > 1 else None)
+        )
         if state and not cluster.is_main:
             self.forge.load_state_dict(state)
         self.terminal.events(events)
@@ -102,7 +106,9 @@ class Job:
                 write_text(checkpoints.partial / PROGRESS, progress.model_dump_json())
                 self.forge.save(checkpoints.partial)
                 checkpoints.commit(name)
-                checkpoints.prune(self.config.checkpoint.keep, (progress.best_checkpoint, progress.sft_checkpoint))
+                checkpoints.prune(
+                    self.config.checkpoint.keep, (progress.best_checkpoint, progress.sft_checkpoint)
+                )
                 self.forge.save(self.path)
         except (OSError, SafetensorError) as error:
             checkpoints.discard()

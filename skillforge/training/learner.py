@@ -27,7 +27,9 @@ _FILLER = Sample((0,), (0,))
 class Learner:
     """Every process calls its methods with its own samples, and all take the same step."""
 
-    def __init__(self, policy: Policy, cluster: Cluster, config: GrpoConfig, max_correction: float | None = None):
+    def __init__(
+        self, policy: Policy, cluster: Cluster, config: GrpoConfig, max_correction: float | None = None
+    ):
         """With `max_correction`, samples come from another engine and are weighted for the difference."""
         self.policy, self._cluster, self._config = policy, cluster, config
         self._max_correction = max_correction
@@ -46,7 +48,9 @@ class Learner:
         total = self._cluster.total({"loss": sums["loss"]})["loss"]
         return {"sft/loss": total, "sft/grad_norm": self._step(learning_rate, total)}
 
-    def reinforce(self, parts: Sequence[Sequence[Scored]], learning_rate: float, clock: Stopwatch) -> dict[str, float]:
+    def reinforce(
+        self, parts: Sequence[Sequence[Scored]], learning_rate: float, clock: Stopwatch
+    ) -> dict[str, float]:
         """One optimiser step for each part. A `grad_norm` that is not finite means that one was skipped."""
         config, policy = self._config, self.policy
         tokens = [self._cluster.total({"n": sum(len(s.completion) for s, _ in part)})["n"] for part in parts]
@@ -61,15 +65,21 @@ class Learner:
         norms = []
         with clock.phase("update"):
             olds = [None, *(self._logprobs(batch) for batch in batches[1:])]
-            for part, batch, old, reference, count in zip(parts, batches, olds, references, tokens, strict=True):
+            for part, batch, old, reference, count in zip(
+                parts, batches, olds, references, tokens, strict=True
+            ):
                 before = sums["loss"]
                 self._backward(batch, self._grpo_loss(part, old, reference, count, sums))
                 loss = self._cluster.total({"loss": sums["loss"] - before})["loss"]
                 norms.append(self._step(learning_rate, loss))
         samples = [sample for part in parts for sample, _ in part]
-        _add(sums, total=sum(len(s.prompt) + len(s.completion) for s in samples), unique=unique_tokens(samples))
+        _add(
+            sums, total=sum(len(s.prompt) + len(s.completion) for s in samples), unique=unique_tokens(samples)
+        )
         means = ("kl", "entropy", "clipped", "sampler_ratio", "sampler_capped")
-        totals = self._cluster.total({key: sums[key] for key in (*means, "loss", "choices", "total", "unique")})
+        totals = self._cluster.total(
+            {key: sums[key] for key in (*means, "loss", "choices", "total", "unique")}
+        )
         return {key: totals[key] / max(totals["choices"], 1) for key in means} | {
             "loss": totals["loss"] / len(parts),
             "grad_norm": sum(norms) / len(parts),
@@ -79,7 +89,12 @@ class Learner:
         }
 
     def _grpo_loss(
-        self, part: Sequence[Scored], old: Tensor | None, reference: Tensor | None, tokens: float, sums: Counter[str]
+        self,
+        part: Sequence[Scored],
+        old: Tensor | None,
+        reference: Tensor | None,
+        tokens: float,
+        sums: Counter[str],
     ) -> Loss:
         config, cap = self._config, self._max_correction
         advantages = self._tensor(advantage for sample, advantage in part for _ in sample.choices)
@@ -100,7 +115,14 @@ class Learner:
                 _add(sums, kl=kl)
             value = by_token.sum() / tokens
             clipped = ((logprobs - before).exp() - 1).abs() > config.clip
-            _add(sums, loss=value, entropy=entropies, clipped=clipped, sampler_ratio=correction, choices=len(places))
+            _add(
+                sums,
+                loss=value,
+                entropy=entropies,
+                clipped=clipped,
+                sampler_ratio=correction,
+                choices=len(places),
+            )
             return value
 
         return loss

@@ -85,7 +85,9 @@ class Player:
         with vllm.synced(temperature) if vllm else gathered(policy.network):
             yield lambda: vllm or TreeSampler(policy.network, policy.budget, *limits)
 
-    def plan_groups(self, forge: Forge, tasks: Sequence[Task], size: int, stage: Stage, step: int) -> list[Plan]:
+    def plan_groups(
+        self, forge: Forge, tasks: Sequence[Task], size: int, stage: Stage, step: int
+    ) -> list[Plan]:
         """This process's share of a step. A group stays on one process, where its prefix is shared."""
         plans = []
         for group, task in self.cluster.share(list(enumerate(tasks))):
@@ -106,9 +108,13 @@ class Player:
         return self.pooled(own)
 
     def pooled(self, own: Played) -> Results:
-        every = self.cluster.gather([([rollout.episode for rollout in own.rollouts], own.dropped, own.faults)])
+        every = self.cluster.gather(
+            [([rollout.episode for rollout in own.rollouts], own.dropped, own.faults)]
+        )
         episodes = sorted((e for part in every for e in part[0]), key=lambda e: (e.group, e.index))
-        return Results(own, episodes, [cause for part in every for cause in part[1]], sum(p[2] for p in every))
+        return Results(
+            own, episodes, [cause for part in every for cause in part[1]], sum(p[2] for p in every)
+        )
 
     def __enter__(self) -> Self:
         return self

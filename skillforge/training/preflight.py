@@ -36,7 +36,9 @@ def preflight(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
     parent = Path(str(config.output_dir)).parent
     parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        path = Path(cluster.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(".check", dir=parent))))
+        path = Path(
+            cluster.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(".check", dir=parent)))
+        )
         job, *_ = open_job(config, cluster, path, None, False, Terminal(Console(quiet=True)), stack)
         assert job.learner
         result = _try(job, job.learner)
@@ -95,8 +97,12 @@ def _longest_turn(job: Job, rollouts: Sequence[Rollout]) -> list[Sample]:
 
     prompts = [filled(sample.prompt, limits.max_prompt_tokens) for r in rollouts for sample in r.samples]
     with player.sampling(job.config.grpo.temperature) as samplers:
-        samples = samplers().sample([Request(p, n) for n, p in enumerate(prompts)], job.config.grpo.temperature)
-    return [replace(s, completion=filled(s.completion, limits.max_reply_tokens), logprobs=()) for s in samples]
+        samples = samplers().sample(
+            [Request(p, n) for n, p in enumerate(prompts)], job.config.grpo.temperature
+        )
+    return [
+        replace(s, completion=filled(s.completion, limits.max_reply_tokens), logprobs=()) for s in samples
+    ]
 
 
 def _update(job: Job, learner: Learner, samples: Sequence[Sample]) -> None:
@@ -105,6 +111,8 @@ def _update(job: Job, learner: Learner, samples: Sequence[Sample]) -> None:
 
 def _ask_teacher(forge: Forge, config: RunConfig) -> None:
     if forge.teacher:
-        [reply] = open_chat(config.teacher).chat([ChatRequest([{"role": "user", "content": "Say hello."}], 0)])
+        [reply] = open_chat(config.teacher).chat(
+            [ChatRequest([{"role": "user", "content": "Say hello."}], 0)]
+        )
         if isinstance(reply, Exception):
             raise RunStopped(f"The teacher gave no reply: {reply}")

@@ -94,7 +94,9 @@ def _default_folder(name: str, resume: bool) -> Path:
 
 
 def check_resumable(stored: Mapping[str, Any], config: RunConfig) -> None:
-    before = dict(_flat(validate(RunConfig, stored, f"{config.output_dir}/config.yaml").model_dump(mode="json")))
+    before = dict(
+        _flat(validate(RunConfig, stored, f"{config.output_dir}/config.yaml").model_dump(mode="json"))
+    )
     after = dict(_flat(config.model_dump(mode="json")))
     fixed = [
         f"{key} (was {before.get(key)!r}, now {after.get(key)!r})"

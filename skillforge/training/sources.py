@@ -6,10 +6,12 @@ from pathlib import Path
 
 from skillforge.core.errors import InputError
 from skillforge.records.folder import Run, open_run
-from skillforge.rollout.environments import runs_user_code
 from skillforge.training.checkpoints import MANIFEST
 from skillforge.training.config import RunConfig
 from skillforge.training.settings import find_config, read_config
+
+_CODE_KEYS = ("name", "reward", "id")
+"""The keys of `env` in which `file.py:name` or `module:name` is imported."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,12 @@ class Source:
 
     def refuse_foreign_code(self) -> None:
         """A run may be someone else's, and its config may name any file or module."""
-        named = {"env.name", "env.reward", "env.id"} & self.overridden
-        if not self.trusted and not named and runs_user_code(self.config.env):
+        env, shift = self.config.env.model_dump(), self.config.shift
+        unasked = [env.get(key) for key in _CODE_KEYS if f"env.{key}" not in self.overridden]
+        unasked += [shift.env.get(key) for key in _CODE_KEYS if shift]
+        if not self.trusted and (code := next((name for name in unasked if ":" in str(name)), None)):
             raise InputError(
-                f"This run's environment ({self.config.env.name}) runs code that the run names. "
-                "If you trust it, pass --trust."
+                f"This run's environment would run the code {code}. If you trust it, pass --trust."
             )
 
     def refuse_foreign_server(self, section: str) -> None:

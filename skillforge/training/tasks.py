@@ -12,7 +12,6 @@ from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Task
 from skillforge.rollout.environments import calling
 
-
 # The full WebShop has millions of training tasks, made on demand.
 _OVERLAP_SAMPLE = 200_000
 
@@ -30,7 +29,9 @@ def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
 def refuse_overlap(train: Sequence[Task], held_out: Sequence[Task], split: str) -> None:
     ids = {task.id for task in held_out}
     if shared := next((task for task in fixed_sample(train, _OVERLAP_SAMPLE) if task.id in ids), None):
-        raise InputError(f"Task {shared.id} is in both the train and the {split} split, so it is not held out.")
+        raise InputError(
+            f"Task {shared.id} is in both the train and the {split} split, so it is not held out."
+        )
 
 
 def fixed_sample(tasks: Sequence[Task], limit: int | None) -> list[Task]:

@@ -36,7 +36,9 @@ from skillforge.training.settings import check_resumable
 from skillforge.training.tasks import fixed_sample, refuse_overlap, split_tasks
 
 
-def train(config: RunConfig, cluster: Cluster, *, resume: bool = False, frozen: bool = False) -> dict[str, Any]:
+def train(
+    config: RunConfig, cluster: Cluster, *, resume: bool = False, frozen: bool = False
+) -> dict[str, Any]:
     """Returns the summary. With `frozen`, the library evolves and the policy does not."""
     if config.api and not frozen:
         raise InputError("A model behind an API cannot be trained. Remove api, or use `skillforge forge`.")
@@ -53,12 +55,16 @@ def train(config: RunConfig, cluster: Cluster, *, resume: bool = False, frozen: 
                 summary = _finish(job)
             except (RunStopped, OSError) as error:
                 again = f"skillforge {'forge' if frozen else 'train'} {path} --resume"
-                raise RunStopped(f"{error}\nThe last checkpoint is whole. To go on from it: {again}") from error
+                raise RunStopped(
+                    f"{error}\nThe last checkpoint is whole. To go on from it: {again}"
+                ) from error
     terminal.summary(summary, path)
     return summary
 
 
-def _claim(config: RunConfig, path: Path, resume: bool, stack: ExitStack) -> tuple[dict[str, Any], Path | None]:
+def _claim(
+    config: RunConfig, path: Path, resume: bool, stack: ExitStack
+) -> tuple[dict[str, Any], Path | None]:
     """The summary of a run that has finished already, or else the checkpoint to go on from."""
     folder = stack.enter_context(RunFolder.claim(path, resume=resume))
     if stored := folder.read_config():
@@ -84,12 +90,20 @@ def open_job(
         # Sums depend on the number of threads, in their last bits.
         progress.threads = cluster.use_threads(config.model.threads or progress.threads)
         if progress.frozen != frozen:
-            raise InputError(f"{path}: resume it with `skillforge {'forge' if progress.frozen else 'train'}`.")
+            raise InputError(
+                f"{path}: resume it with `skillforge {'forge' if progress.frozen else 'train'}`."
+            )
     seeds = load_library(path / SEED_LIBRARY) if checkpoint else seed_library(config)
-    player = stack.enter_context(Player(config, cluster, config.env_at(progress.step * (progress.phase == "rl"))))
+    player = stack.enter_context(
+        Player(config, cluster, config.env_at(progress.step * (progress.phase == "rl")))
+    )
     train_tasks = split_tasks(player.environment, "train")
     held_out = _held_out(player, train_tasks, config.eval.split, config.eval.tasks)
-    validation = _held_out(player, train_tasks, "validation", config.eval.validation_tasks) if config.eval.every else []
+    validation = (
+        _held_out(player, train_tasks, "validation", config.eval.validation_tasks)
+        if config.eval.every
+        else []
+    )
     if config.cold_start.demonstrations and progress.phase != "rl":
         read_demonstrations(config.cold_start.demonstrations, train_tasks)
     forge = make_forge(config, seeds)
@@ -97,7 +111,9 @@ def open_job(
 
     trained = checkpoint and (checkpoint / "policy").exists()
     terminal.say(f"Resuming from {checkpoint}" if checkpoint else f"Starting {path}")
-    player.load(str(checkpoint / "policy") if checkpoint and trained else config.model.name, trainable=not frozen)
+    player.load(
+        str(checkpoint / "policy") if checkpoint and trained else config.model.name, trainable=not frozen
+    )
     correction = config.vllm.max_correction if config.vllm.mode != "off" else None
     learner = None if frozen else Learner(player.policy, cluster, config.grpo, correction)
     log = None
@@ -155,7 +171,9 @@ def _finish(job: Job) -> dict[str, Any]:
     summary = {
         figure: {label: evaluation[figure] for label, evaluation in progress.evaluations.items()}
         for figure in ("success", "score")
-    } | progress.model_dump(include={"evaluations", "best_checkpoint", "sft_checkpoint", "seconds", "peak_memory_gb"})
+    } | progress.model_dump(
+        include={"evaluations", "best_checkpoint", "sft_checkpoint", "seconds", "peak_memory_gb"}
+    )
 
     def publish() -> None:
         assert job.log

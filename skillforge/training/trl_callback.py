@@ -39,7 +39,9 @@ class ForgeCallback(TrainerCallback):
 
         def transform(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
             types = rows.get("task_type") or [""] * len(rows["prompt"])
-            made = [self._row(prompt, kind, training) for prompt, kind in zip(rows["prompt"], types, strict=True)]
+            made = [
+                self._row(prompt, kind, training) for prompt, kind in zip(rows["prompt"], types, strict=True)
+            ]
             return rows | {"prompt": [row[0] for row in made], "skillforge": [row[1] for row in made]}
 
         return dataset.with_transform(transform)
@@ -68,9 +70,14 @@ class ForgeCallback(TrainerCallback):
             rewards = reward(completions=completions, **columns)
             for shown, completion, value in zip(skillforge, completions, rewards, strict=True):
                 if shown["training"] and value is not None:
-                    task, turns = Task(shown["text"], shown["text"], shown["type"]), (Turn("", completion[-1]["content"]),)
+                    task, turns = (
+                        Task(shown["text"], shown["text"], shown["type"]),
+                        (Turn("", completion[-1]["content"]),),
+                    )
                     won = value >= self._success_from
-                    self._episodes.append(Episode(task, won, tuple(shown["skills"]), turns, score=value, step=self._step))
+                    self._episodes.append(
+                        Episode(task, won, tuple(shown["skills"]), turns, score=value, step=self._step)
+                    )
             return rewards
 
         return counting

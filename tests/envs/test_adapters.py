@@ -4,11 +4,11 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from skillforge_envs.dataset import _last_number
 
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step
 from skillforge.rollout.environments import EnvConfig, make_environment
+from skillforge_envs.dataset import _last_number
 
 ROWS = [{"question": f"Twice {n}, please?", "answer": str(2 * n)} for n in range(20)]
 ECHO = """

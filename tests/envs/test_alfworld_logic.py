@@ -2,6 +2,7 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
+
 from skillforge_envs.alfworld.pddl import parse_domain, parse_problem
 
 OBJECTS = {"t": ["a", "b"], "u": ["c"], "none": [], "object": ["a", "b", "c"]}

@@ -31,7 +31,8 @@ def test_each_example_is_under_40_lines():
     assert max(len(block.splitlines()) for block in blocks("python")) < 40
 
 
-@pytest.mark.parametrize("command", "".join(blocks("bash")).splitlines())
+# The commands that need a model are run in tests/training/test_commands.py.
+@pytest.mark.parametrize("command", re.findall(r"^skillforge (?:check|play) .*", PAGE, re.MULTILINE))
 def test_each_command_runs(command, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("30\n\n17\n"))
     main(shlex.split(command)[1:])

@@ -5,11 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from skillforge.bench.random_model import random_model
 from skillforge.model.config import ModelConfig
 from skillforge.model.packing import Leaf, Trunk, pack, unique_tokens
 from skillforge.model.policy import Policy
 from skillforge.model.samples import Sample
-from tests.support.tiny import VOCABULARY, tiny_model, tiny_policy
+from tests.support.tiny import VOCABULARY, tiny_policy
 
 
 def random_tree(seed, count=14):
@@ -20,14 +21,18 @@ def random_tree(seed, count=14):
     for _ in range(count):
         parent = rng.choice(sequences)
         stem = parent[: rng.choice([len(parent), len(parent), rng.randint(0, len(parent))])]
-        tokens = stem + [rng.randrange(3, VOCABULARY) for _ in range(rng.choice([0, 3, 40]) + 2 * (len(stem) < 2))]
+        tokens = stem + [
+            rng.randrange(3, VOCABULARY) for _ in range(rng.choice([0, 3, 40]) + 2 * (len(stem) < 2))
+        ]
         sequences.append(tokens)
         cut = len(tokens) - rng.randint(1, min(6, len(tokens) - 1))
         allowed = [
             tuple({token, *rng.sample(range(VOCABULARY), rng.choice([0, 3]))}) if rng.random() < 0.7 else ()
             for token in tokens[cut:]
         ]
-        samples.append(Sample(tuple(tokens[:cut]), tuple(tokens[cut:]), tuple(allowed) * (rng.random() < 0.6)))
+        samples.append(
+            Sample(tuple(tokens[:cut]), tuple(tokens[cut:]), tuple(allowed) * (rng.random() < 0.6))
+        )
     return samples
 
 
@@ -87,10 +92,13 @@ def test_gradients_agree_when_logits_are_recomputed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("architecture", "changes", "cause"),
-    [("mistral", {"sliding_window": 8}, "whole context"), ("granite", {"logits_scaling": 4.0}, "logits differ")],
+    [
+        ("mistral", {"sliding_window": 8}, "whole context"),
+        ("granite", {"logits_scaling": 4.0}, "logits differ"),
+    ],
 )
 def test_a_model_that_cannot_be_packed_falls_back_and_says_so(architecture, changes, cause, caplog):
-    policy = Policy(tiny_model(architecture, **changes), ModelConfig(lora_rank=0))
+    policy = Policy(random_model("tiny", architecture, **changes), ModelConfig(lora_rank=0))
     assert not policy.network.packed
     assert cause in caplog.text
     assert_same_gradients(policy, random_tree(0))
@@ -101,7 +109,9 @@ def test_a_shared_prefix_goes_through_the_model_once():
     prefix = tuple(range(3, 203))
     samples = [Sample((*prefix, *[300 + n] * 30), (5, 6)) for n in range(8)]
     counted = []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: counted.append(given[0].numel()))
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, given, __: counted.append(given[0].numel())
+    )
     policy.batch(samples, 1.0).backward(lambda _, logprobs, __: logprobs.sum())
     assert sum(counted) == unique_tokens(samples) == 200 + 8 * 31
 

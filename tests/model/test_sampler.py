@@ -19,7 +19,11 @@ def sampler_for(policy, max_tokens=12):
 
 def requests(extra=()):
     return [
-        Request((*STEM[: 60 - n % 3 * 9], *extra, *[100 + n % 4] * (n % 5)), n, ActionTrie(ACTIONS) if n % 2 else None)
+        Request(
+            (*STEM[: 60 - n % 3 * 9], *extra, *[100 + n % 4] * (n % 5)),
+            n,
+            ActionTrie(ACTIONS) if n % 2 else None,
+        )
         for n in range(16)
     ]
 

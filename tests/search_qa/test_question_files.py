@@ -5,10 +5,10 @@ import lzma
 import pyarrow
 import pytest
 from pyarrow import parquet
-from skillforge_envs.search import SearchQA
-from skillforge_envs.search.questions import query_type, read_questions
 
 from skillforge.core.errors import InputError
+from skillforge_envs.search import SearchQA
+from skillforge_envs.search.questions import query_type, read_questions
 from tests.support.benchmarks import write_jsonl
 
 ROW = {"id": "q1", "question": "When did Zoë land?", "golden_answers": ["1969"], "dataset": "nq"}

@@ -5,10 +5,10 @@ import pytest
 import uvicorn
 from fastapi import FastAPI
 from pydantic import create_model
-from skillforge_envs.search import SearchQA
-from skillforge_envs.search import server as client
 
 from skillforge.core.errors import EnvironmentFault, InputError
+from skillforge_envs.search import SearchQA
+from skillforge_envs.search import server as client
 from tests.support.benchmarks import retrieval_server, write_jsonl
 
 FOUND = '<information>Doc 1: "Lima"\nIn Peru.</information>'

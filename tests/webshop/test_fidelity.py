@@ -6,11 +6,11 @@ from dataclasses import replace
 from statistics import mean
 
 import pytest
+
 from skillforge_envs.webshop import WebShop
 from skillforge_envs.webshop.catalogue import Catalogue
 from skillforge_envs.webshop.goals import Goal, generated_goals
 from skillforge_envs.webshop.reward import Scorer
-
 from tests.support.benchmarks import play, play_baseline, recorded
 from tests.support.data import shared
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+from skillforge.core.errors import EnvironmentFault, InputError
 from skillforge_envs._cache import cached_folder
 from skillforge_envs.webshop import WebShop
 from skillforge_envs.webshop.reward import similarity
-
-from skillforge.core.errors import EnvironmentFault, InputError
 from tests.support.benchmarks import listing, play, write_shop
 
 OPTIONS = {"Size": ["Small", "L/XL"], "Color": ["Navy Blue", "black2626"]}

@@ -1,0 +1,6 @@
+# LoRA on one GPU: add model.lora_rank=32 grpo.learning_rate=1e-5 to a paper recipe.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1
+mixed_precision: "no"  # The trainer sets precision itself, from model.precision.

@@ -1,0 +1,79 @@
+# A harder demo, for comparing credit rules. Two skills share a prompt, so a harmful one can ride on a
+# helpful one, and the right way to the harbour changes after step 8.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora_layers: 15
+env:
+  name: courier
+  districts: 3
+shift:
+  step: 8
+  env: {roadworks: true}
+skills:
+  path: skills/roadworks.yaml
+  top_k: 2
+rollout:
+  actions: constrained
+  list_actions: false
+  skill_text: principle
+  max_prompt_tokens: 128
+  max_reply_tokens: 8
+pre_retirement:
+  tasks: 24
+  group_size: 4
+  batch_tasks: 24
+cold_start:
+  extra_tasks: 24
+  epochs: 1
+  learning_rate: 3e-4
+grpo:
+  steps: 24
+  tasks: 4
+  group_size: 8
+  learning_rate: 3e-4
+  schedule: linear
+  kl: 0.01
+forge:
+  credit: paper
+  every: 4
+  gate: true
+  # A skill is used some 100 times here, against thousands in the paper's runs.
+  retire_seed_uses: 30
+  max_mutations: 2
+  failures_shown: 1
+  max_child_chars: 150
+  # A teacher this small needs examples of the reply.
+  mutation_prompt: |
+    Correct a courier's skill from the note on a failed delivery. Reply in JSON.
+
+    Skill: Use silk, tram and porch.
+    Observation: It came back with a note: Use silk, horse and porch.
+    {"name": "Corrected route", "principle": "Use silk, horse and porch.", "when_to_apply": "Here."}
+
+    Skill: Use foil, taxi and barn.
+    Observation: It came back with a note: Use wool, taxi and barn.
+    {"name": "Corrected route", "principle": "Use wool, taxi and barn.", "when_to_apply": "Here."}
+
+    Skill: Use felt, ferry and yard.
+    Observation: It came back with a note: Use felt, ferry and hall.
+    {"name": "Corrected route", "principle": "Use felt, ferry and hall.", "when_to_apply": "Here."}
+
+    Skill: $principle
+    $failures
+  addition_prompt: |
+    Write a courier's skill from the note on a failed delivery. Reply in JSON.
+
+    Observation: It came back with a note: Use silk, horse and porch.
+    {"name": "New route", "principle": "Use silk, horse and porch.", "when_to_apply": "Here."}
+
+    Observation: It came back with a note: Use wool, taxi and barn.
+    {"name": "New route", "principle": "Use wool, taxi and barn.", "when_to_apply": "Here."}
+
+    Observation: It came back with a note: Use felt, ferry and hall.
+    {"name": "New route", "principle": "Use felt, ferry and hall.", "when_to_apply": "Here."}
+
+    $failures
+  failure_categories: []
+teacher:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  temperature: 0.6

@@ -1,0 +1,72 @@
+"""One update on fixed episodes. Run under a launcher, it saves the gradients that its processes agree on."""
+
+import random
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from skillforge import Episode, Task, Turn
+from skillforge.bench.random_model import random_model
+from skillforge.model.config import ModelConfig
+from skillforge.model.loading import make_trainable
+from skillforge.model.policy import Policy, gather_state
+from skillforge.model.samples import Sample
+from skillforge.rollout.runner import Rollout
+from skillforge.training.cluster import Cluster
+from skillforge.training.coevolution import scored_parts
+from skillforge.training.config import GrpoConfig
+from skillforge.training.learner import Learner
+from skillforge.training.stopwatch import Stopwatch
+from tests.support.tiny import nudge
+
+# For each group, the turns and the score of each of its episodes. Group n is played by process n.
+CASES = {
+    "unequal_turns": [[(1, 1), (2, 0)], [(7, 0), (5, 1), (3, 1)]],
+    "only_failures": [[(2, 1), (3, 0)], [(4, 0), (1, 0)]],
+    "nothing_left": [[(2, 1), (3, 0)], []],
+}
+
+
+def rollouts(group, episodes):
+    rng = random.Random(group)
+    stem = tuple(rng.choices(range(3, 500), k=30))
+    for turns, score in episodes:
+        samples = [
+            Sample(stem + tuple(rng.choices(range(3, 500), k=9)), (rng.randrange(500), 2))
+            for _ in range(turns)
+        ]
+        episode = Episode(Task("t", ""), bool(score), turns=(Turn("", ""),) * turns, score=score, group=group)
+        yield Rollout(episode, tuple(samples))
+
+
+def update(case, lora_rank, sharded):
+    cluster, settings = Cluster(), ModelConfig(lora_rank=lora_rank, batch_tokens=50, threads=1)
+    model = make_trainable(random_model(), settings, 0)
+    nudge(model)
+    reference = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    nudge(model, seed=2)
+    policy = Policy(model, settings, sharded=sharded)
+    policy.freeze_reference(reference)
+    config, found = GrpoConfig(kl=0.5, tasks=2), {}
+    learner = Learner(policy, cluster, config)
+    learner.optimiser.register_step_pre_hook(
+        lambda *_: found.update(
+            gather_state({name: w.grad.clone() for name, w in policy.weights.items()}, True)
+        )
+    )
+    own = [rollout for group in cluster.share(list(enumerate(CASES[case]))) for rollout in rollouts(*group)]
+    metrics = learner.reinforce(scored_parts(own, config), 1e-3, Stopwatch())
+    return found | {"loss": torch.tensor([metrics["loss"], metrics["kl"], metrics["grad_norm"]])}
+
+
+if __name__ == "__main__":
+    assert Cluster().size == 2
+    for case in CASES:
+        for lora_rank in (0, 4):
+            for sharded in (False, True):
+                found = update(case, lora_rank, sharded)
+                if Cluster().rank == 1:
+                    save_file(found, Path(sys.argv[1], f"{case}-{lora_rank}-{sharded}"))
+    Cluster().close()

@@ -1,0 +1,48 @@
+"""The demo itself, with the real models, from a wheel that is installed outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+from skillforge.records.folder import open_run
+from tests.support.data import ROOT
+
+
+def install_wheel(folder):
+    source = shutil.copytree(
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    [wheel] = source.glob("dist/*.whl")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "site", wheel], check=True
+    )
+    return folder / "site"
+
+
+def test_the_installed_demo_learns_and_forges(tmp_path):
+    site = install_wheel(tmp_path)
+    assert {path.name for path in site.glob("[!b]*") if "dist-info" not in path.name} == {
+        "skillforge",
+        "skillforge_configs",
+        "skillforge_envs",
+    }
+    words = [site / "bin" / "skillforge", "train", "model.threads=1", "--json"]
+    done = subprocess.run(
+        words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE, check=True
+    )
+
+    success, run = json.loads(done.stdout)["success"], open_run(tmp_path / "runs" / "demo")
+    assert run.read_config()["skills"]["path"].startswith(str(site))
+    assert success["final"] >= max(0.75, success["base"] + 0.35) and success["final"] > success["sft"]
+    assert {episode.origin for episode in run.sft_episodes()} == {"policy"}
+    happened = {(event.stage, event.kind) for event in run.events()}
+    assert {
+        ("pre_retirement", "retired"),
+        *(("rl", kind) for kind in ("retired", "mutated", "promoted", "stabilised")),
+    } <= happened
+    assert list(run.path.glob("wandb/offline-run-*"))

@@ -1,0 +1,173 @@
+import errno
+
+import pytest
+import torch
+
+from skillforge.records.folder import open_run
+from skillforge.skills.library import Library
+from skillforge.skills.skill import Skill, State
+from skillforge.training import job, learner
+from skillforge.training.checkpoints import Checkpoints, damage
+from skillforge.training.health import Health
+from tests.support.mock_openai import Response, completion, error, mock_openai
+from tests.support.real_server import real_server
+from tests.support.runs import command, results, rl_metrics, teach
+
+
+def broken_teacher(failure):
+    """Answers the check at the start, and fails every request for a skill."""
+    return lambda body: failure if "Principle:" in body["messages"][-1]["content"] else "OK"
+
+
+def teacher_events(run):
+    return [event for event in open_run(run).events() if event.kind.startswith("mutat")]
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (completion("late", delay=5), "no_reply"),
+        (error(429), "no_reply"),
+        (error(500), "no_reply"),
+        (Response(hang_up=True), "no_reply"),
+        (completion(""), "unusable"),
+        (completion('{"name": "Half a', "length"), "unusable"),
+        ("Sorry, I cannot.", "unusable"),
+    ],
+)
+def test_a_failing_teacher_costs_the_child_and_training_goes_on(config, run, failure, reason):
+    with mock_openai(broken_teacher(failure)) as teacher:
+        command(
+            "train", config, f"output_dir={run}", f"teacher.base_url={teacher.base_url}", "teacher.timeout=1"
+        )
+    assert {(event.kind, event.reason) for event in teacher_events(run)} == {("mutation_failed", reason)}
+    assert len(rl_metrics(run)) == 4 and len(open_run(run).snapshots()[-1].skills) == 6
+
+
+def test_three_silent_cycles_stop_the_run_at_a_checkpoint(config, run, refused, teacher):
+    with mock_openai(broken_teacher(error(500))) as silent:
+        words = ["train", config, f"output_dir={run}", "forge.every=1", "grpo.steps=5"]
+        message = refused(*words, f"teacher.base_url={silent.base_url}", code=1)
+    assert "no reply in 3 cycles" in message and Checkpoints(run).latest().name.endswith("rl-3")
+    command(*words, "--resume")
+    assert teacher_events(run)[-1].kind == "mutated"
+
+
+def test_a_wrong_key_or_model_is_found_at_the_start_and_no_key_is_written(config, run, refused, monkeypatch):
+    with mock_openai(teach, key="sk-right-secret") as teacher:
+        words = ["train", config, f"output_dir={run}", f"teacher.base_url={teacher.base_url}"]
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong-secret")
+        message = refused(*words)
+        assert "OPENAI_API_KEY" in message and "secret" not in message
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-right-secret")
+        assert "misspelt" in refused(*words, "teacher.model=misspelt")
+        assert not (run / "metrics.jsonl").exists()
+        command(*words, "wandb.mode=offline")
+    assert not [path for path in run.rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
+
+
+def test_a_real_server_teaches(config, run):
+    with real_server() as (url, name):
+        settings = [
+            f"teacher.base_url={url}",
+            f"teacher.model={name}",
+            "teacher.max_tokens=40",
+            "grpo.steps=2",
+        ]
+        command(
+            "train", config, f"output_dir={run}", *settings, "forge.max_mutations=1", "forge.failures_shown=1"
+        )
+    [event] = teacher_events(run)
+    assert event.reason != "no_reply" and event.evidence.reply and event.evidence.prompt_tokens > 50
+
+
+@pytest.mark.parametrize("fault", ["raise", "hang", "die"])
+def test_a_broken_episode_is_dropped_and_never_scored(config, run, fault, caplog):
+    settings = [
+        f"env.fault={fault}",
+        "env.fault_task=train-3",
+        "env.workers=1",
+        "env.timeout=0.5",
+        "rollout.retries=0",
+    ]
+    command(
+        "train",
+        config,
+        f"output_dir={run}",
+        *settings,
+        "pre_retirement.tasks=0",
+        "cold_start.epochs=0",
+        "grpo.steps=3",
+    )
+    episodes = list(open_run(run).episodes("rl"))
+    assert len(episodes) == 8 * 4 and "train-3" not in {episode.task.id for episode in episodes}
+    assert sum(row["dropped"] for row in rl_metrics(run)) == 4
+    assert "Dropped 4 of 12 episodes" in caplog.text
+
+
+def test_a_lasting_fault_stops_the_run_and_a_resume_goes_on(config, run, tmp_path, refused):
+    (tmp_path / "down").touch()
+    words = ["train", config, f"output_dir={run}", "shift.step=2", "shift.env.fault=raise"]
+    words.append(f"shift.env.switch={tmp_path / 'down'}")
+    message = refused(*words, code=1)
+    assert "A fault persists" in message and "ZeroDivisionError" in message and "--resume" in message
+    (tmp_path / "down").unlink()
+    command(*words, "--resume")
+    assert [row["step"] for row in rl_metrics(run)] == [1, 2, 3, 4]
+
+
+def test_a_prompt_that_cannot_fit_names_its_limit(config, run, refused):
+    assert "rollout.max_prompt_tokens is 20" in refused(
+        "train", config, f"output_dir={run}", "rollout.max_prompt_tokens=20", code=1
+    )
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(config, run, finished, refused, monkeypatch):
+    def save_file(tensors, path, real=job.save_file):
+        if not any(run.glob("checkpoints/*-rl-2")):
+            return real(tensors, path)
+        with open("/dev/full", "wb", buffering=0) as full:  # noqa: PTH123
+            return full.write(b"weights")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "save_file", save_file)
+        assert f"[Errno {errno.ENOSPC}]" in refused("train", config, f"output_dir={run}", code=1)
+    assert not damage(Checkpoints(run).all()[-1]) and not Checkpoints(run).partial.exists()
+    command("train", run, "--resume")
+    assert results(run) == results(finished)
+
+
+@pytest.mark.parametrize("bad_steps", [1, 99])
+def test_a_loss_that_is_not_finite_never_reaches_the_weights(config, run, refused, monkeypatch, bad_steps):
+    def poisoned(*arguments, real=learner.clipped_loss):
+        return real(*arguments) * (torch.nan if len(rl_metrics(run)) < bad_steps else 1)
+
+    monkeypatch.setattr(learner, "clipped_loss", poisoned)
+    if bad_steps == 1:
+        command("train", config, f"output_dir={run}")
+        assert [row["grad_norm"] is None for row in rl_metrics(run)] == [True, False, False, False]
+        assert rl_metrics(run)[1]["kl"] == pytest.approx(0, abs=1e-10)
+    else:
+        assert "not finite in 3 updates" in refused("train", config, f"output_dir={run}", code=1)
+        assert Checkpoints(run).latest().name.endswith("rl-2")
+
+
+def test_a_run_that_goes_nowhere_is_warned_of(config, run, caplog):
+    settings = ["rollout.actions=free", "rollout.max_reply_tokens=3", "grpo.steps=5", "cold_start.epochs=0"]
+    command("train", config, f"output_dir={run}", *settings)
+    assert (
+        "No group has had unequal rewards" in caplog.text
+        and "Most replies have been malformed" in caplog.text
+    )
+    assert rl_metrics(run)[0]["cut_off"] > 0.9
+
+
+def test_a_collapsing_library_is_warned_of_once(caplog):
+    health = Health()
+    for living in (6, 2, 1, 1):
+        health.check_library(
+            Library(
+                Skill(str(n), "", "", state=State.ACTIVE if n < living else State.RETIRED) for n in range(6)
+            )
+        )
+    assert caplog.text.count("collapsing: 1 skills live") == caplog.text.count("collapsing") == 1

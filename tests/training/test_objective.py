@@ -1,0 +1,215 @@
+import math
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+from trl import GRPOConfig, GRPOTrainer
+
+from skillforge import Episode, Task, Turn
+from skillforge.bench.random_model import small_tokenizer
+from skillforge.model.samples import Sample
+from skillforge.training.advantages import EPSILON, advantages
+from skillforge.training.cluster import Cluster
+from skillforge.training.config import GrpoConfig
+from skillforge.training.learner import Learner
+from skillforge.training.stopwatch import Stopwatch
+from tests.support.tiny import VOCABULARY, nudge, tiny_policy
+
+
+def episode(score, turns, *, invalid=0, group=0, arm=0):
+    made = tuple(Turn("", "", valid=n >= invalid) for n in range(turns))
+    return Episode(Task("t", ""), score >= 1, turns=made, score=score, group=group, arm=arm)
+
+
+def flat(values):
+    return [value for own in values for value in own]
+
+
+def test_advantages_over_episodes_ignore_their_lengths():
+    # Rewards 1, 0, 0, 0: the mean is 1/4, and the deviation is sqrt((9 + 3) / 16 / 3) = 1/2.
+    found = advantages([episode(1, 1), episode(0, 3), episode(0, 2), episode(0, 1)], GrpoConfig())
+    assert [len(own) for own in found] == [1, 3, 2, 1]
+    assert flat(found) == pytest.approx([0.75 / (0.5 + EPSILON), *[-0.25 / (0.5 + EPSILON)] * 6])
+
+
+def test_advantages_over_turns_weigh_long_episodes_more():
+    # Turn values 10, -1, 0, 0: the mean is 9/4, and the squares about it sum to 101 - 81/4.
+    config = GrpoConfig(normalise_over="turns", reward="success", reward_scale=10, invalid_penalty=1)
+    found = advantages([episode(1, 1), episode(0.5, 3, invalid=1)], config)
+    deviation = math.sqrt(80.75 / 3) + EPSILON
+    assert flat(found) == pytest.approx([value / deviation for value in (7.75, -3.25, -2.25, -2.25)])
+
+
+def test_the_luck_of_an_arm_earns_nothing():
+    lucky = [episode(1, 1, arm=0), episode(1, 2, arm=0), episode(0, 1, arm=1), episode(0, 1, arm=1)]
+    assert flat(advantages(lucky, GrpoConfig())) == [0] * 5
+
+
+@given(st.lists(st.tuples(st.floats(-5, 5), st.integers(0, 2), st.integers(0, 1)), min_size=1, max_size=20))
+def test_advantages_sum_to_nothing_in_each_arm_of_each_group(rows):
+    found = advantages([episode(score, 1, group=group, arm=arm) for score, group, arm in rows], GrpoConfig())
+    for place in {row[1:] for row in rows}:
+        own = [value for row, [value] in zip(rows, found, strict=True) if row[1:] == place]
+        assert sum(own) == pytest.approx(0, abs=1e-8)
+
+
+def scored_samples(constrained):
+    rng = random.Random(0)
+
+    def tokens(count):
+        return tuple(rng.sample(range(3, VOCABULARY), count))
+
+    stem, scored = tokens(40), []
+    for _ in range(8):
+        completion = tokens(rng.randint(2, 6))
+        allowed = (
+            tuple(tuple({token, *tokens(rng.choice([0, 3]))}) for token in completion) if constrained else ()
+        )
+        scored.append((Sample(stem + tokens(rng.randint(1, 9)), completion, allowed), rng.gauss(0, 1)))
+    return scored
+
+
+def keep_gradients(learner):
+    """Each optimiser step appends its gradients to the list that is returned."""
+    kept = []
+    weights = learner.policy.weights.values()
+    learner.optimiser.register_step_pre_hook(
+        lambda *_: kept.append([weight.grad.clone() for weight in weights])
+    )
+    return kept
+
+
+class Oracle:
+    """TRL's loss, on a model of its own."""
+
+    def __init__(self, model, folder):
+        settings = GRPOConfig(
+            folder, loss_type="dapo", use_bias_correction_kl=False, beta=0.3, epsilon=0.2, temperature=0.7,
+            bf16=False, use_cpu=True, gradient_checkpointing=False, report_to="none", max_steps=1,
+        )  # fmt: skip
+        rows = Dataset.from_dict({"prompt": ["a"] * 8})
+        self.trainer = GRPOTrainer(model, lambda **_: [], settings, rows, processing_class=small_tokenizer())
+        self.trainer.current_gradient_accumulation_steps = 1
+        self.model = model
+
+    def inputs(self, scored):
+        def padded(rows, side="right"):
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
+
+        samples = [sample for sample, _ in scored]
+        prompts, completions = (
+            padded([s.prompt for s in samples], "left"),
+            padded([s.completion for s in samples]),
+        )
+        inputs = {
+            "prompt_ids": prompts,
+            "prompt_mask": (prompts > 0).long(),
+            "completion_ids": completions,
+            "completion_mask": (completions > 0).long(),
+            "advantages": torch.tensor([advantage for _, advantage in scored]),
+            "num_items_in_batch": (completions > 0).sum().float(),
+        }
+        if samples[0].allowed:
+            inputs["sampling_mask"] = torch.full((*completions.shape, 4), -1)
+            inputs["sampling_mask"][:, :, 0] = 0
+            for row, sample in enumerate(samples):
+                for position, options in enumerate(sample.allowed):
+                    inputs["sampling_mask"][row, position, : len(options)] = torch.tensor(options)
+        return inputs
+
+    @torch.no_grad()
+    def logprobs(self, inputs):
+        ids, mask = (
+            torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask")
+        )
+        length, support = inputs["completion_ids"].shape[1], inputs.get("sampling_mask")
+        return self.trainer._get_per_token_logps_and_entropies(
+            self.model, ids, mask, length, sampling_mask=support
+        )[0]
+
+    def loss(self, inputs):
+        self.model.zero_grad()
+        loss = self.trainer.compute_loss(self.model.train(), inputs)
+        loss.backward()
+        return loss.item(), [
+            weight.grad.clone() for weight in self.model.parameters() if weight.requires_grad
+        ]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_loss_and_gradients_equal_trl(lora_rank, constrained, tmp_path, model):
+    """Two updates from one batch, so that the second is off policy and is clipped."""
+    policy, twin = tiny_policy(lora_rank=lora_rank, batch_tokens=20), tiny_policy(lora_rank=lora_rank).model
+    twin.config._name_or_path = str(model)
+    oracle, scored = Oracle(twin, tmp_path), scored_samples(constrained)
+    parts = [scored[:4], scored[4:]]
+    batches = [oracle.inputs(part) for part in parts]
+    policy.freeze_reference()
+    for batch in batches:
+        batch["ref_per_token_logps"] = oracle.logprobs(batch)
+    for each in (policy.model, twin):
+        nudge(each, seed=2)
+    batches[1]["old_per_token_logps"] = oracle.logprobs(batches[1])
+
+    learner = Learner(policy, Cluster(), GrpoConfig(kl=0.3, temperature=0.7, max_grad_norm=1e9))
+    gradients, after_first = keep_gradients(learner), []
+    learner.optimiser.register_step_post_hook(
+        lambda *_: after_first.append([w.clone() for w in policy.weights.values()])
+    )
+    metrics = learner.reinforce(parts, 0.02, Stopwatch())
+
+    first_loss, first = oracle.loss(batches[0])
+    with torch.no_grad():
+        for weight, moved in zip(
+            (w for w in twin.parameters() if w.requires_grad), after_first[0], strict=True
+        ):
+            weight.copy_(moved)
+    second_loss, second = oracle.loss(batches[1])
+    assert metrics["clipped"] > 0 and metrics["kl"] > 1e-3
+    assert metrics["loss"] == pytest.approx((first_loss + second_loss) / 2, abs=1e-5)
+    torch.testing.assert_close(gradients, [first, second], atol=1e-5, rtol=1e-4)
+
+
+def test_only_sampled_action_tokens_carry_loss():
+    policy = tiny_policy(lora_rank=0)
+    policy.freeze_reference()
+    states = []
+
+    def watch(_, __, output):
+        if output.requires_grad:
+            output.retain_grad()
+            states.append(output)
+
+    policy.model.get_decoder().norm.register_forward_hook(watch)
+    forced_second = ((20, 21), (22,), ())
+    sample = Sample(tuple(range(3, 13)), (20, 22, 24), forced_second)
+    Learner(policy, Cluster(), GrpoConfig()).reinforce([[(sample, 1.0)]], 0.0, Stopwatch())
+    [state] = states
+    assert state.grad[0].abs().sum(1).nonzero().flatten().tolist() == [9, 11]
+
+
+@pytest.mark.parametrize("kl", [0.0, 0.1])
+def test_a_turn_with_no_advantage_is_skipped_only_without_kl(kl):
+    policy = tiny_policy()
+    policy.freeze_reference()
+    nudge(policy.model, seed=2)
+    scored = [(sample, 0.0) for sample, _ in scored_samples(False)]
+    metrics = Learner(policy, Cluster(), GrpoConfig(kl=kl)).reinforce([scored], 0.0, Stopwatch())
+    assert (metrics["grad_norm"] > 0) == (metrics["tokens/unique"] > 0) == bool(kl)
+
+
+def test_tokens_from_another_engine_are_weighted_up_to_the_cap():
+    policy, sample = tiny_policy(), Sample((3, 4, 5), (6,))
+    own = policy.batch([sample], 1.0).logprobs().item()
+    norms = {}
+    for ratio in (0.5, 1.0, 8.0, math.nan):
+        scored = (Sample(sample.prompt, sample.completion, (), (own - math.log(ratio),)), 1.0)
+        metrics = Learner(policy, Cluster(), GrpoConfig(kl=0), 2.0).reinforce([[scored]], 0.0, Stopwatch())
+        norms[str(ratio)] = metrics["grad_norm"]
+        assert metrics["sampler_capped"] == (ratio > 2)
+    assert [norm / norms["1.0"] for norm in norms.values()] == pytest.approx([0.5, 1, 2, 1], rel=1e-4)

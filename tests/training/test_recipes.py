@@ -1,0 +1,151 @@
+import tarfile
+
+import pytest
+
+from skillforge.core.errors import InputError
+from skillforge.forge import PAPER_SETTINGS
+from skillforge.records.folder import open_run
+from skillforge.skills.sources import load_library
+from skillforge.training.settings import config_for_run, find_config, read_config
+from tests.support.data import ROOT, shared
+from tests.support.runs import command, rl_metrics
+
+PAPER = {
+    # turns, history, prompt tokens, reply tokens, reward, penalty, evaluation temperature
+    "alfworld": (50, 2, 4096, 512, 10, 0.1, 0.4),
+    "webshop": (15, 2, 6000, 768, 10, 0.1, 0.4),
+    "search": (4, 4, 5000, 700, 1, 0.01, 0),
+}
+THRESHOLDS = {
+    "every": 10, "warmup_uses": 5, "default_fitness": 0.5, "pre_retire_below": 0.3, "pre_retire_uses": 3,
+    "promote_uses": 10, "demote_below": 0.5, "retire_below": 0.4, "retire_seed_uses": 50, "retire_child_uses": 20,
+    "max_retirements": 3, "stable_from": 0.7, "stable_uses": 30, "mutate_from": 0.4, "mutate_up_to": 0.7,
+    "mutate_uses": 10, "max_mutations": 5, "max_skills": 100,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_the_papers_recipes_hold_the_papers_values(name):
+    config = read_config(find_config(name))
+    rollout, grpo = config.rollout, config.grpo
+    assert PAPER[name] == (
+        *(config.env.max_turns, rollout.history, rollout.max_prompt_tokens, rollout.max_reply_tokens),
+        *(grpo.reward_scale, grpo.invalid_penalty, config.eval.temperature),
+    )
+    assert (config.model.name, config.model.lora_rank, config.skills.top_k) == (
+        "Qwen/Qwen2.5-7B-Instruct",
+        0,
+        6,
+    )
+    assert (grpo.steps, grpo.tasks, grpo.group_size, grpo.temperature) == (200, 16, 8, 1)
+    assert (grpo.learning_rate, grpo.clip, grpo.kl, grpo.schedule) == (1e-6, 0.2, 0.001, "constant")
+    assert (grpo.reward, grpo.normalise_over, rollout.actions, rollout.think) == (
+        "success",
+        "turns",
+        "free",
+        True,
+    )
+    assert (THRESHOLDS | PAPER_SETTINGS).items() <= config.forge.model_dump().items()
+    assert config.cold_start.extra_tasks == config.cold_start.solutions == 0
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    games = tmp_path_factory.mktemp("alfworld")
+    with tarfile.open(shared("alfworld/alfworld_games.tar.xz")) as archive:
+        archive.extractall(games, filter="data")
+    return {"alfworld": games, "webshop": shared("webshop"), "search": shared("search")}
+
+
+@pytest.mark.parametrize("recipe", [*PAPER, *(f"cpu/{name}" for name in PAPER)])
+def test_each_recipe_runs_a_step_on_a_random_qwen2(recipe, data, model, teacher, run):
+    small = [
+        f"model.name={model}",
+        "model.threads=1",
+        "vllm.mode=off",
+        "wandb.mode=disabled",
+        "env.workers=0",
+    ]
+    small += [
+        f"teacher.base_url={teacher.base_url}",
+        "teacher.model=mock",
+        "teacher.api_key_env=OPENAI_API_KEY",
+    ]
+    small += ["grpo.steps=1", "grpo.tasks=2", "grpo.group_size=2", "env.max_turns=2", "eval.tasks=2"]
+    small += ["pre_retirement.tasks=1", "cold_start.extra_tasks=0", "rollout.max_reply_tokens=12"]
+    small += ["rollout.max_prompt_tokens=4096", "cold_start.solutions=0"]
+    command("train", recipe, f"env.data_dir={data[recipe.removeprefix('cpu/')]}", f"output_dir={run}", *small)
+    [step] = rl_metrics(run)
+    assert step["tokens/total"] > step["tokens/unique"] > 0
+    assert all(episode.skills and episode.turns for episode in open_run(run).episodes("rl"))
+    assert (run / "furnace" / "skill_exposures.jsonl").stat().st_size
+
+
+def test_the_step_benchmark_does_the_same_work_on_both_sides(data, model):
+    small = [f"model.name={model}", "model.threads=1", "bench.turns=2", "bench.reply_tokens=24"]
+    small += ["bench.workloads=[alfworld]", "bench.rivals=[trl]", "bench.trl_batch_sizes=[2]"]
+    found = command(
+        "bench",
+        "step",
+        f"env.data_dir={data['alfworld']}",
+        f"skills.path={shared('skillbanks/alfworld.json')}",
+        *small,
+    )
+    rows = found["workloads"]["alfworld"]["contenders"]
+    assert found["speedup"] == rows["trl"]["seconds"] / rows["skillforge"]["seconds"]
+    norms = [row["grad_norm"] for row in rows.values()]
+    assert norms == pytest.approx([norms[0]] * 3, rel=1e-3) and norms[0] > 0
+
+
+@pytest.mark.parametrize("name", ["demo", "roadworks"])
+def test_the_demo_banks_mark_no_skill_as_wrong(name):
+    skills = list(load_library(read_config(find_config(name)).skills.path))
+    assert len({(s.state, s.uses, s.when_to_apply, s.tags, tuple(s.extra)) for s in skills}) == 1
+
+
+def test_a_config_saved_on_windows_reads_the_same(tmp_path):
+    text = (ROOT / "configs" / "alfworld.yaml").read_text().replace("skills/alfworld.yaml", "null")
+    (tmp_path / "a.yaml").write_text(text)
+    (tmp_path / "b.yaml").write_bytes(text.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+    assert read_config(tmp_path / "a.yaml") == read_config(tmp_path / "b.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("seed: 1\nseed: 2", "line 2: not valid YAML: seed is given twice"),
+        ("grpo:\n  steps: many", "grpo.steps: Input should be a valid integer"),
+        ("Grpo:\n  steps: 1", "the nearest known one is grpo"),
+        ("top_k: 3", "the nearest known one is skills.top_k"),
+        ("grpo: {kl: .nan}", "grpo.kl"),
+        ("forge: {retire_below: 0.6}", "retire_below (0.6) < demote_below"),
+        ("vllm: {mode: server}\nrollout: {actions: constrained}", "vLLM samples freely"),
+        ("- seed", "a config is a mapping"),
+        ("a: " + "[" * 100_000, "nested deeper"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "more than the limit",
+        ),
+        ("a: !!python/object/apply:print [1]", "not valid YAML"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_config_names_file_and_cause(tmp_path, text, cause):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError) as refusal:
+        read_config(tmp_path / "bad.yaml")
+    assert "bad.yaml" in str(refusal.value) and cause in str(refusal.value)
+
+
+def test_yaml_reads_a_bare_off_as_the_word(tmp_path):
+    (tmp_path / "a.yaml").write_text("vllm:\n  mode: off")
+    assert read_config(tmp_path / "a.yaml").vllm.mode == "off"
+
+
+def test_without_output_dir_a_run_takes_a_free_folder_and_a_resume_the_last(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for expected in ("demo", "demo-2", "demo-3"):
+        folder = config_for_run([], resume=False).output_dir
+        assert folder.name == expected
+        folder.mkdir(parents=True)
+        assert config_for_run([], resume=True).output_dir == folder
