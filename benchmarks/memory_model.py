@@ -51,7 +51,7 @@ def main() -> None:
     ]
     histories = [shortened(history, args.turns) for history in read_histories(args.data)]
     summary = evolve(histories, args.run, load_config(MemoryConfig, None, settings))
-    print(json.dumps({"evolve": summary, "eval": evaluate(histories, args.run)}, indent=2))
+    print(json.dumps({"evolve": summary, "eval": evaluate(histories, args.run, settings)}, indent=2))
 
 
 if __name__ == "__main__":

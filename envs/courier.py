@@ -31,7 +31,10 @@ ROUTES_AFTER_ROADWORKS = ROUTES | {"harbour": ("cloth", "van", "desk")}
 MAKESHIFTS = {"hills": "bike", "campus": "paper", "island": "desk", "old_town": "straw"}
 """A wrong option that still gets every other parcel through. A skill that names it is half right."""
 ITEMS = {
-    "train": ["lamp", "clock", "vase", "book", "radio", "kettle", "mirror", "guitar", "camera", "helmet", "teapot", "rug", "drum", "fan", "map", "pillow"],
+    "train": [
+        *("lamp", "clock", "vase", "book", "radio", "kettle", "mirror", "guitar"),
+        *("camera", "helmet", "teapot", "rug", "drum", "fan", "map", "pillow"),
+    ],
     "validation": ["chair", "bowl", "flute", "scarf"],
     "test": ["violin", "globe", "toaster", "candle", "basket", "statue", "printer", "blanket"],
 }

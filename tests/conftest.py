@@ -1,10 +1,22 @@
 import os
+import shutil
 import tempfile
 
+import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
+
+from tests.support.data import need
 
 os.environ["WANDB_MODE"] = "offline"
 _cache = tempfile.TemporaryDirectory()
 os.environ["SKILLFORGE_CACHE"] = _cache.name
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need(shutil.which("chromium"), "chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -1,4 +1,4 @@
-"""Variants of one config over several seeds. Each run is a process of its own, and is resumed if cut short."""
+"""Variants of one config over several seeds. Each run is its own process, and can be resumed."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""`skillforge bench gpu`: does the GPU path give the right gradients, how fast, and does FSDP see a run through?"""
+"""`skillforge bench gpu`: the GPU path's gradients and speed, and a whole run under FSDP."""
 
 import argparse
 import importlib.util

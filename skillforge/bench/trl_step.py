@@ -1,4 +1,4 @@
-"""The same step on TRL's `GRPOTrainer`. Nothing of it is changed but which rows it reads and what it draws."""
+"""The same step on TRL's `GRPOTrainer`, changed only in which rows it reads and what it draws."""
 
 import tempfile
 from collections.abc import Sequence

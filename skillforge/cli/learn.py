@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from skillforge.assistant import Assistant, AssistantConfig
     from skillforge.assistant.chats import chat_files, read_chats
     from skillforge.assistant.store import owner_of
-    from skillforge.cli.skills import printable
     from skillforge.core.config import load_config
+    from skillforge.core.text import printable
 
     # A shell pattern puts further files among the settings.
     more = [Path(word) for word in args.settings if "=" not in word and Path(word).exists()]

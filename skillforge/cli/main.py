@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from skillforge.core.errors import SkillForgeError
+from skillforge.core.text import printable
 
 COMMANDS = {
     "train": "train a policy and forge its skill library",
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _run(command, words[1:])
     except SkillForgeError as error:
-        print(f"skillforge {command}: {error}", file=sys.stderr)
+        print(printable(f"skillforge {command}: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The reader, such as `head`, has what it wanted. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        print(f"skillforge {command}: {error}", file=sys.stderr)
+        print(printable(f"skillforge {command}: {error}"), file=sys.stderr)
         sys.exit(1)
 
 

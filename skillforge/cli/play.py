@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +15,7 @@ from skillforge.core.config import Section, unknown, validate
 from skillforge.core.environment import Environment
 from skillforge.core.errors import EnvironmentFault, InputError
 from skillforge.core.files import parse_json, read_jsonl
+from skillforge.core.text import printable
 from skillforge.core.types import Step, Task, ToolCall
 from skillforge.rollout.environments import EnvConfig, calling, load_env_config, make_environment
 from skillforge.rollout.pool import EnvPool, Outcomes
@@ -186,5 +186,4 @@ def _show_step(step: Step) -> None:
 
 
 def show(text: str) -> None:
-    """An environment's text must not steer the terminal."""
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text))
+    print(printable(text))

@@ -1,9 +1,10 @@
 """`skillforge skills`: list a library, tell one skill's history, or write Agent Skills folders."""
 
 import argparse
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from skillforge.core.text import printable
 
 if TYPE_CHECKING:
     from skillforge.skills.library import Library
@@ -43,11 +44,6 @@ def run(args: argparse.Namespace) -> Any:
     if not args.json:
         _print_table(library)
     return [skill_to_dict(skill) for skill in library]
-
-
-def printable(text: object) -> str:
-    """Text that cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(text))
 
 
 def _print_table(library: "Library") -> None:

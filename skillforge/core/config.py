@@ -50,6 +50,10 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Sequence[str]) -> di
     return merged
 
 
+def overridden_keys(overrides: Sequence[str]) -> frozenset[str]:
+    return frozenset(override.partition("=")[0].strip() for override in overrides)
+
+
 def _override_value(text: str, key: str) -> Any:
     if text.lstrip().startswith(("[", "{")):
         return parse_yaml(text, key)
@@ -78,7 +82,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """Refuse a name, and offer the nearest known one."""
     known = list(known)
     moved = [key for key in known if key.lower().rpartition(".")[2] == name.lower().rpartition(".")[2]]
-    nearest = difflib.get_close_matches(name.lower(), moved or known, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
+    nearest = nearest or difflib.get_close_matches(name.lower(), moved or known, n=1, cutoff=0)
     return f"unknown {what} {name}" + (f" (the nearest known one is {nearest[0]})" if nearest else "")
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -50,6 +51,16 @@ class ChatConfig(Section):
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):
             raise ValueError("must be the name of an environment variable, such as TEACHER_KEY, not the key")
         return name
+
+    def refuse_unasked_server(self, section: str, given: Collection[str], advice: str = "") -> None:
+        """For settings read from a run, which may be someone else's. `given` are the user's own keys."""
+        keys = ["base_url", *(["api_key_env"] if self.api_key_env != DEFAULT_KEY_VARIABLE else [])]
+        if self.base_url and not all(f"{section}.{key}" in given for key in keys):
+            settings = " ".join(f"{section}.{key}={getattr(self, key)}" for key in keys)
+            raise InputError(
+                f"This run would send your {self.api_key_env} to {self.base_url}. "
+                f"If you trust that, pass {advice}{settings}"
+            )
 
     def api_key(self) -> str:
         """Empty if the default variable is unset, as for a local server that wants no key."""

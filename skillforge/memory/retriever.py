@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skillforge.core.config import overridden_keys
 from skillforge.core.errors import InputError
 from skillforge.core.protocols import Embedder
 from skillforge.memory.answering import answer_all
@@ -43,6 +44,9 @@ class Retriever:
             raise InputError(
                 f"{self.folder.path}: its router works only with the embedder {trained.embedder}."
             )
+        for section, chat in (("model", config.model), ("teacher", config.teacher)):
+            if chat:
+                chat.refuse_unasked_server(section, overridden_keys(settings))
         self.skills = read_skills(self.folder.skills)
         self.workspace = Workspace(config, histories, embedder=embedder)
         self.router: Router

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import transformers
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
@@ -43,6 +44,7 @@ class Decoder:
         self._config = config
         self._tokenizer = load_tokenizer(config.model)
         on_gpu = torch.cuda.is_available()
+        transformers.logging.disable_progress_bar()
         # Loading may draw random numbers, and a trainer in this process must not notice.
         with torch.random.fork_rng(devices=[]):
             model = AutoModelForCausalLM.from_pretrained(

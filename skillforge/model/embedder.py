@@ -23,8 +23,10 @@ class LocalEmbedder:
     @cached_property
     def _model(self) -> Any:
         import torch
+        import transformers
         from sentence_transformers import SentenceTransformer
 
+        transformers.logging.disable_progress_bar()
         try:
             with torch.random.fork_rng(devices=[]):
                 return SentenceTransformer(self.name, trust_remote_code=False)

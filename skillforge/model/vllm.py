@@ -18,7 +18,7 @@ class VllmSampler:
         self, model: Any, accelerator: Any, chat: ChatFormat, config: VllmConfig, limits: tuple[int, int]
     ) -> None:
         """`limits` are the most tokens of a prompt and of a reply."""
-        from trl.generation import VLLMGeneration
+        from trl.generation.vllm_generation import VLLMGeneration
 
         self._collective = config.mode == "server"
         try:

@@ -1,6 +1,5 @@
 """What a person sees while a run goes on: progress, lifecycle events and the closing summary."""
 
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Column, Table
 from rich.text import Text
 
+from skillforge.core.text import printable
 from skillforge.core.types import Event
 from skillforge.records.folder import Run
 from skillforge.records.rows import wording
@@ -42,7 +42,6 @@ _OUTPUTS = {
     "wandb": "the wandb run",
 }
 _POLICIES = {"base": "base", "sft": "after cold start", "final": "final"}
-_CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass
@@ -116,7 +115,7 @@ class Terminal:
                 self._print(_describe(event))
 
     def say(self, text: str) -> None:
-        self._print(Text(_CONTROL_CODES.sub(" ", text)))
+        self._print(Text(printable(text)))
 
     def summary(self, summary: Mapping[str, Any], path: Path) -> None:
         self.say("")
@@ -144,7 +143,7 @@ class Terminal:
 
 
 def _line(text: object) -> str:
-    return " ".join(_CONTROL_CODES.sub(" ", str(text)).split())
+    return " ".join(printable(text).split())
 
 
 def _describe(event: Event) -> Text:

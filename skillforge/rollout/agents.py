@@ -81,8 +81,8 @@ class Encoder:
             return None
         if not (view.step.actions or view.step.open_actions):
             raise InputError(
-                f"rollout.actions=constrained, but the environment lists no actions in task {view.episode.task.id}. "
-                "Set rollout.actions=free."
+                f"The environment lists no actions in task {view.episode.task.id}, so they cannot be "
+                "constrained. Set rollout.actions=free."
             )
         return self.chat.actions(view.step.actions, view.step.open_actions)
 

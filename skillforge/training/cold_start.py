@@ -34,8 +34,8 @@ def collect(job: Job) -> None:
     own = _unspoilt(job)
     if own or shown:
         job.terminal.say(
-            f"The cold start learns from {len(own)} of the model's own successes and {len(shown)} demonstrations. "
-            f"{len(progress.successes) - len(own)} successes with retired skills are left out."
+            f"The cold start learns from {len(own)} of the model's own successes and {len(shown)} "
+            f"demonstrations. {len(progress.successes) - len(own)} with retired skills are left out."
         )
     else:
         job.terminal.say(

@@ -46,8 +46,8 @@ def preflight(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
     for key, value in result.items():
         terminal.say(f"{key.replace('_', ' '):<26}{value:>10.2f}")
     terminal.say(
-        f"The hours are for {config.grpo.steps} steps in which every episode takes all its turns: at the length "
-        "of real first turns, and with every prompt and reply at its limit. Evaluations come on top."
+        f"The hours are for {config.grpo.steps} steps in which every episode takes all its turns: "
+        "at the length of real first turns, and at the token limits. Evaluations come on top."
     )
     if result["checkpoint_gb"] * (config.checkpoint.keep + 4) > result["free_disk_gb"]:
         terminal.say("The disk is too small for the checkpoints that this run keeps.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skillforge.core.config import overridden_keys
 from skillforge.core.errors import InputError
 from skillforge.records.folder import Run, open_run
 from skillforge.training.checkpoints import MANIFEST
@@ -34,19 +35,13 @@ class Source:
 
     def refuse_foreign_server(self, section: str) -> None:
         """It may also name a server, and the variable whose value is sent there as the key."""
-        chat = getattr(self.config, section)
-        named = {f"{section}.base_url", f"{section}.api_key_env"} <= self.overridden or (
-            f"{section}.base_url" in self.overridden and chat and chat.api_key_env == "OPENAI_API_KEY"
-        )
-        if not self.trusted and not named and chat and chat.base_url:
-            raise InputError(
-                f"This run would send your {chat.api_key_env} to {chat.base_url}. If you trust it, pass --trust."
-            )
+        if not self.trusted and (chat := getattr(self.config, section)):
+            chat.refuse_unasked_server(section, self.overridden, "--trust or ")
 
 
 def open_source(name: str, overrides: Sequence[str], *, trust: bool) -> Source:
     path = Path(name).expanduser()
-    keys = frozenset(override.partition("=")[0].strip() for override in overrides)
+    keys = overridden_keys(overrides)
     if not path.is_dir():
         return Source(read_config(find_config(name), overrides), keys)
     checkpoint = path.resolve() if (path / MANIFEST).exists() else None

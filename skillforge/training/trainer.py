@@ -83,7 +83,7 @@ def open_job(
     terminal: Terminal,
     stack: ExitStack,
 ) -> tuple[Job, list[Task], list[Task]]:
-    """Check every input, then load the model. Until both have worked, the folder stays free for another try."""
+    """Check every input, then load the model. Until then, the folder stays free for another try."""
     progress = Progress(frozen=frozen, threads=cluster.use_threads(config.model.threads))
     if checkpoint:
         progress = validate(Progress, read_json(checkpoint / PROGRESS), str(checkpoint))

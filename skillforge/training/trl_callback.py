@@ -35,7 +35,7 @@ class ForgeCallback(TrainerCallback):
         self._handed_out: deque[Callable[[], None]] = deque(maxlen=_READ_AHEAD)
 
     def with_skills(self, dataset: Any, *, training: bool = True) -> Any:
-        """Rows have a `prompt` of chat messages, and may have a `task_type`. Only training rows are counted."""
+        """Rows have a `prompt` of chat messages, and may have a `task_type`. Only training rows count."""
 
         def transform(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
             types = rows.get("task_type") or [""] * len(rows["prompt"])

@@ -2,23 +2,15 @@ import shutil
 
 import pytest
 import skills_ref
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from skillforge.assistant.transfer import from_upload
 from skillforge.core.errors import InputError
 from tests.support.assistant import ASK_COMMIT, COMMITS
-from tests.support.data import need
 from tests.support.mock_openai import error
 
 MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need(shutil.which("chromium"), "chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture

@@ -104,7 +104,7 @@ def test_the_papers_path_from_analysis_to_judge(example, embedder, tmp_path):
         config = with_model(server, score="judge", proposer="model", relations=True)
         summary = evolve(example, tmp_path, config, embedder)
         prompts = str(server.requests)
-        result = evaluate(example, tmp_path, ["budget=32"], embedder)
+        result = evaluate(example, tmp_path, ["budget=32", f"model.base_url={server.base_url}"], embedder)
     proposal, candidate, gate = rows(tmp_path / "events.jsonl")
     assert proposal["repeats"] == ["dense_search"]
     assert candidate["skill"].startswith("follow-replies-")
@@ -126,7 +126,9 @@ def test_a_model_in_place_of_the_router(example, embedder, tmp_path):
     with mock_openai(capable_model) as server:
         ablation = {"model_router": True, "no_evolution": True}
         evolve(example, tmp_path, with_model(server, ablation=ablation), embedder)
-        result = evaluate(example, tmp_path, embedder=embedder)
+        with pytest.raises(InputError, match="would send your OPENAI_API_KEY"):
+            evaluate(example, tmp_path, embedder=embedder)
+        result = evaluate(example, tmp_path, [f"model.base_url={server.base_url}"], embedder)
     assert result["skills"]["semantic-clue"]["chosen"] == 16
 
 

@@ -1,12 +1,15 @@
 """vLLM needs a GPU, so these check our side against TRL's real signatures. `skillforge bench gpu` runs it."""
 
+import importlib.util
 import math
 from unittest.mock import create_autospec
 
 import pytest
-import trl.generation
+from accelerate import Accelerator
+from trl.generation import vllm_generation
 
-from skillforge.bench.random_model import small_tokenizer
+from skillforge.bench.random_model import random_model, small_tokenizer
+from skillforge.core.errors import InputError
 from skillforge.model import vllm
 from skillforge.model.chat_format import ChatFormat
 from skillforge.model.config import VllmConfig
@@ -15,8 +18,8 @@ from skillforge.model.samples import Request
 
 @pytest.fixture
 def engine(monkeypatch):
-    kind = create_autospec(trl.generation.VLLMGeneration)
-    monkeypatch.setattr(trl.generation, "VLLMGeneration", kind)
+    kind = create_autospec(vllm_generation.VLLMGeneration)
+    monkeypatch.setattr(vllm_generation, "VLLMGeneration", kind)
     kind.return_value.generate.return_value = [[3, 4]], [[5, 2]], [[[-0.5], [None]]], None, None
     return kind.return_value
 
@@ -40,3 +43,11 @@ def test_a_process_with_no_episodes_left_keeps_joining_the_server(engine, monkey
     with sampler("server").synced(0.6):
         pass
     assert engine.generate.call_count == 2
+
+
+def test_without_vllm_the_message_says_what_to_do():
+    if importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is installed")
+    with pytest.raises(InputError, match="vllm.mode=off"):
+        chat = ChatFormat(small_tokenizer())
+        vllm.VllmSampler(random_model(), Accelerator(cpu=True), chat, VllmConfig(mode="colocate"), (64, 8))

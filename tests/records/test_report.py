@@ -1,16 +1,13 @@
-import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from skillforge.cli.main import main
 from skillforge.records.folder import RunFolder, open_run
 from skillforge.records.log import RunLog
 from skillforge.records.report import write_report
-from tests.support.data import need
 from tests.support.recorded_run import MARKUP, NO_WANDB, skill_row, write_run
 
 PNG = b"\x89PNG"
@@ -25,13 +22,6 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def report(runs):
     return write_report(runs, runs[0].parent)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need(shutil.which("chromium"), "chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture

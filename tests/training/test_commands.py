@@ -149,7 +149,8 @@ def test_ablate_runs_each_variant_once_and_tabulates(config, tmp_path):
 
 
 def test_bad_settings_are_refused_before_torch_is_imported(tmp_path):
-    script = "import sys\nfrom skillforge.cli.main import main\ntry:\n main(sys.argv[1:])\nfinally:\n print('torch' in sys.modules)"
+    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+    script += "from skillforge.cli.main import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", script, "train", "grpo.step=3"], capture_output=True, text=True, cwd=tmp_path
     )

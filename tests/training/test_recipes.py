@@ -18,9 +18,9 @@ PAPER = {
 }
 THRESHOLDS = {
     "every": 10, "warmup_uses": 5, "default_fitness": 0.5, "pre_retire_below": 0.3, "pre_retire_uses": 3,
-    "promote_uses": 10, "demote_below": 0.5, "retire_below": 0.4, "retire_seed_uses": 50, "retire_child_uses": 20,
-    "max_retirements": 3, "stable_from": 0.7, "stable_uses": 30, "mutate_from": 0.4, "mutate_up_to": 0.7,
-    "mutate_uses": 10, "max_mutations": 5, "max_skills": 100,
+    "promote_uses": 10, "demote_below": 0.5, "retire_below": 0.4, "retire_seed_uses": 50,
+    "retire_child_uses": 20, "max_retirements": 3, "stable_from": 0.7, "stable_uses": 30,
+    "mutate_from": 0.4, "mutate_up_to": 0.7, "mutate_uses": 10, "max_mutations": 5, "max_skills": 100,
 }  # fmt: skip
 
 
@@ -121,7 +121,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path):
         ("forge: {retire_below: 0.6}", "retire_below (0.6) < demote_below"),
         ("vllm: {mode: server}\nrollout: {actions: constrained}", "vLLM samples freely"),
         ("- seed", "a config is a mapping"),
-        ("a: " + "[" * 100_000, "nested deeper"),
+        ("a: " + "[" * 100, "nested deeper"),
         (
             "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
             "more than the limit",

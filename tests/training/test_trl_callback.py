@@ -45,5 +45,5 @@ def test_the_forge_runs_inside_the_stock_trainer(model, teacher, tmp_path):
     assert any(name.startswith("Child") for _, name in seen)
     assert all(len({name for _, name in seen[n : n + 4]}) == 1 for n in range(0, len(seen), 4))
 
-    resumed, _ = train(model, teacher, tmp_path, resume_from_checkpoint=True)
+    resumed, _ = train(model, teacher, tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert list(resumed.forge.library) == list(callback.forge.library) == list(Forge.load(tmp_path).library)
