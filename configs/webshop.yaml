@@ -54,5 +54,7 @@ eval:
   every: 10  # guess
   validation_tasks: 64
   temperature: 0.4
+checkpoint:
+  every: 10  # Each takes about 120 GB. With 1, a stop loses only the step in hand.
 vllm:
   mode: colocate

@@ -14,7 +14,7 @@ from skillforge.core.errors import InputError, RunStopped
 from skillforge.core.intervals import mean_interval
 from skillforge.records.folder import Run, open_run
 from skillforge.records.terminal import Terminal
-from skillforge.training.settings import DEMO, check_resumable, find_config, read_config, split_words
+from skillforge.training.settings import DEMO, INCIDENTAL, changed_keys, find_config, read_config, split_words
 
 VARIANTS = {
     "full": (),
@@ -45,8 +45,9 @@ def ablate(
             folder = out / f"{variant}-seed{seed}"
             settings = [*threads, *overrides, *VARIANTS[variant], f"seed={seed}", f"output_dir={folder}"]
             config = read_config(path, settings)
-            if stored := Run(folder).read_config():
-                check_resumable(stored, config)
+            stored = Run(folder).read_config()
+            if changed := stored and changed_keys(stored, config, INCIDENTAL):
+                raise InputError(f"{folder}: holds a run with another {changed[0]}. Choose another --out.")
             if not Run(folder).finished:
                 waiting[folder] = [
                     sys.executable,

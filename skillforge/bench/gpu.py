@@ -59,9 +59,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         torch.cuda.empty_cache()
         launch = _launcher(model, bench.processes or gpus or 2)
         result |= _see_run_through(launch, Path(scratch, "run"))
-        result["vllm_ratio"] = None
+        result["vllm_logprob_gap"] = None
         if gpus and importlib.util.find_spec("vllm"):
-            result["vllm_ratio"] = _try_vllm(launch, Path(scratch, "vllm"))
+            result["vllm_logprob_gap"] = _try_vllm(launch, Path(scratch, "vllm"))
     for key, value in result.items():
         shown = f"{value:.4g}" if isinstance(value, float) else "not run" if value is None else value
         terminal.say(f"{key.replace('_', ' '):<24}{shown}")
@@ -134,18 +134,12 @@ def _see_run_through(launch: list[str], folder: Path) -> dict[str, Any]:
 
 
 def _try_vllm(launch: list[str], folder: Path) -> float:
-    """The mean ratio of the trainer's probabilities to vLLM's, after updates and weight syncs."""
-    free = (
-        "vllm.mode=colocate",
-        "rollout.actions=free",
-        "rollout.max_reply_tokens=32",
-        f"output_dir={folder}",
-    )
+    """How far vLLM's log-probabilities are from the trainer's, once a cold start has moved the weights."""
+    free = ["vllm.mode=colocate", "rollout.actions=free", "rollout.max_reply_tokens=32"]
+    free += ["cold_start.epochs=8", "cold_start.learning_rate=1e-3", f"output_dir={folder}"]
     if subprocess.run([*launch, *free], stdout=sys.stderr).returncode:
         raise RunStopped("The vLLM run failed. Its output is above.")
-    ratio = [row["sampler_ratio"] for row in open_run(folder).metrics() if "sampler_ratio" in row][-1]
-    if abs(ratio - 1) > 0.05:
-        raise RunStopped(
-            f"The trainer's probabilities are {ratio:.2f} times vLLM's, so their weights differ."
-        )
-    return ratio
+    gap = max(row["sampler_gap"] for row in open_run(folder).metrics() if "sampler_gap" in row)
+    if gap > 0.1:
+        raise RunStopped(f"vLLM's log-probabilities are off by {gap:.2f} a token, so its weights are stale.")
+    return gap

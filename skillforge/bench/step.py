@@ -70,7 +70,7 @@ def compare(config: RunConfig, bench: StepBench) -> dict[str, Any]:
         "long": Shape(*size, bench.first_turn, 1, bench.long_reply_tokens),
     }
     workloads: dict[str, Any] = {}
-    batch_seconds: dict[int, float] = {}
+    batch_seconds: dict[str, dict[int, float]] = {}
     for name in bench.workloads:
         rollouts = _workload(config, shapes[name])
         rows = {"skillforge": _isolated(f"{name}: SkillForge", partial(our_step, config, rollouts))}
@@ -78,8 +78,9 @@ def compare(config: RunConfig, bench: StepBench) -> dict[str, Any]:
             lift = config.model_copy(update={"forge": config.forge.model_copy(update={"credit": "lift"})})
             rows["lift"] = _isolated(f"{name}: lift", partial(our_step, lift, _workload(lift, shapes[name])))
         if "trl" in bench.rivals:
-            batch_seconds = batch_seconds or _try_batch_sizes(config, rollouts, bench.trl_batch_sizes)
-            rows |= _trl_rows(name, config, rollouts, min(batch_seconds, key=batch_seconds.__getitem__))
+            tuning = partial(_try_batch_sizes, config, rollouts, bench.trl_batch_sizes)
+            batch_seconds = batch_seconds or _isolated("TRL's batch sizes", tuning)
+            rows |= _trl_rows(name, config, rollouts, batch_seconds)
         workloads[name] = _figures(rollouts, rows)
         _print(name, workloads[name])
     headline = workloads.get("alfworld", {})
@@ -97,24 +98,25 @@ def _workload(config: RunConfig, shape: Shape) -> list[Rollout]:
     return record(PromptBuilder(environment, config.rollout), chat, forge, tasks, shape)
 
 
-def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int]) -> dict[int, float]:
-    """TRL's seconds for the reference pass and the update of a few turns, at each batch size."""
+def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int]) -> dict[str, Any]:
+    """Each TRL rival's seconds for the reference pass and the update of a few turns, by batch size."""
     sizes = [size for size in sizes if len(rollouts) % size == 0] or [1]
     few = [Rollout(r.episode, r.samples[:1]) for r in rollouts[: max(2, *sizes)]]
-    tries = {
-        size: partial(trl_step, config, few, size, completion_logits=False, generates=False) for size in sizes
+    step = partial(trl_step, config, few, generates=False)
+    return {
+        rival: {size: step(size, completion_logits=lean)["seconds"] for size in sizes}
+        for rival, lean in (("trl", False), ("trl_completion_logits", True))
     }
-    if len(sizes) == 1:
-        return {sizes[0]: 0.0}
-    return {size: _isolated(f"TRL at batch size {size}", work)["seconds"] for size, work in tries.items()}
 
 
-def _trl_rows(name: str, config: RunConfig, rollouts: list[Rollout], batch_size: int) -> dict[str, Any]:
-    step = partial(trl_step, config, rollouts, batch_size)
-    stock = _isolated(f"{name}: stock TRL", partial(step, completion_logits=False))
-    lean = _isolated(
-        f"{name}: TRL, completion logits", partial(step, completion_logits=True, generates=False)
-    )
+def _trl_rows(
+    name: str, config: RunConfig, rollouts: list[Rollout], batch_seconds: dict[str, dict[int, float]]
+) -> dict[str, Any]:
+    best = {rival: min(seconds, key=seconds.__getitem__) for rival, seconds in batch_seconds.items()}
+    step = partial(trl_step, config, rollouts)
+    stock = _isolated(f"{name}: stock TRL", partial(step, best["trl"], completion_logits=False))
+    lean_step = partial(step, best["trl_completion_logits"], completion_logits=True, generates=False)
+    lean = _isolated(f"{name}: TRL, completion logits", lean_step)
     # The two sample with the same code, so that is timed once.
     lean |= {"sampling": stock["sampling"], "seconds": lean["seconds"] + stock["sampling"]}
     return {"trl": stock, "trl_completion_logits": lean}

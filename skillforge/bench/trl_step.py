@@ -73,10 +73,11 @@ class _CompletionLogits(_Stock):
     ) -> tuple[Tensor, Tensor, None]:
         logprobs, entropies, size = [], [], batch_size or len(input_ids)
         for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
+            # TRL pads to the longest prompt of the step, and dropping that is no merit of sharing.
+            first = int(mask.any(0).int().argmax())
+            inputs = {"input_ids": ids[:, first:], "attention_mask": mask[:, first:]}
             with self.accelerator.autocast():
-                logits = model(
-                    ids, attention_mask=mask, use_cache=False, logits_to_keep=logits_to_keep + 1
-                ).logits
+                logits = model(**inputs, use_cache=False, logits_to_keep=logits_to_keep + 1).logits
             logits = logits[:, :-1] / self.temperature
             logprobs.append(selective_log_softmax(logits, ids[:, -logits_to_keep:]))
             entropies.append(entropy_from_logits(logits.detach()) if logits.requires_grad else logprobs[-1])
@@ -148,7 +149,7 @@ def _arguments(
         use_bias_correction_kl=False,
         bf16=half,
         use_cpu=not on_gpu,
-        gradient_checkpointing=on_gpu if recompute is None else recompute,
+        activation_checkpointing=on_gpu if recompute is None else recompute,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

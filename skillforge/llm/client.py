@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,6 +60,12 @@ class OpenAIChat:
         return "" if self.name in served else f" Check model: {unknown('model', self.name, served)}."
 
     def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | Exception]:
+        return self.chat_reporting(requests, lambda index, reply: None)
+
+    def chat_reporting(
+        self, requests: Sequence[ChatRequest], arrived: Callable[[int, ChatReply], None]
+    ) -> list[ChatReply | Exception]:
+        """`arrived` hears of each reply at once, while others are still on their way."""
         answers: dict[int, ChatReply | Exception] = {}
         waiting = list(enumerate(requests))[::-1]
 
@@ -70,9 +76,11 @@ class OpenAIChat:
                 except IndexError:
                     return
                 try:
-                    answers[index] = self._answer(request)
+                    answers[index] = reply = self._answer(request)
                 except Exception as error:
                     answers[index] = ModelUnavailable(self._describe(error))
+                else:
+                    arrived(index, reply)
 
         # Daemon threads, because an executor would hold up Ctrl-C until its requests time out.
         count = min(self._config.concurrency, len(requests))

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -32,8 +33,19 @@ class RecordedChat:
     def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | Exception]:
         keys = [self._key(request) for request in requests]
         new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self._replies}
-        answers = dict(zip(new, self._model.chat(list(new.values())), strict=True)) if new else {}
-        self._append({key: answer for key, answer in answers.items() if isinstance(answer, ChatReply)})
+        order, asked = list(new), list(new.values())
+        if reporting := getattr(self._model, "chat_reporting", None):
+
+            def arrived(index: int, reply: ChatReply) -> None:
+                with suppress(OSError):  # It is tried again below, where the caller hears of a failure.
+                    self._append({order[index]: reply})
+
+            replies = reporting(asked, arrived)
+        else:
+            replies = self._model.chat(asked) if asked else []
+        answers = dict(zip(order, replies, strict=True))
+        unsaved = {key: answer for key, answer in answers.items() if key not in self._replies}
+        self._append({key: answer for key, answer in unsaved.items() if isinstance(answer, ChatReply)})
         return [answers[key] if key in answers else self._replies[key] for key in keys]
 
     def _key(self, request: ChatRequest) -> str:

@@ -10,29 +10,29 @@ from skillforge.core.config import Section
 class ModelConfig(Section):
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id, a model folder, or a peft adapter folder."""
-    lora_rank: int = Field(16, ge=0)
+    lora_rank: int = Field(default=16, ge=0)
     """0 tunes every weight."""
-    lora_alpha: int = Field(32, gt=0)
-    lora_layers: int | None = Field(None, gt=0)
+    lora_alpha: int = Field(default=32, gt=0)
+    lora_layers: int | None = Field(default=None, gt=0)
     """Adapt only this many top layers, so that the backward pass stops there."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on a CPU."""
     activation_checkpointing: bool | None = None
     """Unset, it is on for a GPU only."""
     share_prefixes: bool = True
-    batch_tokens: int | None = Field(None, gt=0)
+    batch_tokens: int | None = Field(default=None, gt=0)
     """Unique tokens in one pass. Unset, 512 on a CPU and 16,384 on a GPU."""
-    threads: int | None = Field(None, gt=0)
+    threads: int | None = Field(default=None, gt=0)
     """CPU threads for each process. Unset, the cores are divided among the processes."""
 
 
 class VllmConfig(Section):
     mode: Literal["off", "colocate", "server"] = "off"
     base_url: str = "http://127.0.0.1:8000"
-    memory_share: float = Field(0.4, gt=0, lt=1)
+    memory_share: float = Field(default=0.4, gt=0, lt=1)
     sleep: bool = False
     """Give vLLM's memory back between turns, at the price of a weight sync for each."""
-    max_correction: float = Field(2.0, ge=1)
+    max_correction: float = Field(default=2.0, ge=1)
     """Cap on the ratio of the trainer's probability of a token to vLLM's."""
 
     @field_validator("mode", mode="before")

@@ -95,7 +95,8 @@ class Batch:
             logits = network.model(tokens, use_cache=False, logits_to_keep=sample.choices[-1] + 1).logits[0]
             return self._read(logits[-sample.choices[-1] - 1 :][sample.choices], None, targets, options)
 
-        return torch.tensor(places, device=network.device), *network(work)
+        logprobs, entropies = network(work)
+        return torch.tensor(places, device=network.device), logprobs, entropies
 
     def _hidden(self, samples: list[Sample], above: dict[int, Tensor]) -> Tensor:
         """The hidden state before each choice."""

@@ -1,5 +1,6 @@
 """Sampling with vLLM, through TRL's integration."""
 
+import importlib.util
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,14 @@ from skillforge.model.config import VllmConfig
 from skillforge.model.samples import Request, Sample
 
 
+def check_installed(config: VllmConfig) -> None:
+    if config.mode != "off" and not importlib.util.find_spec("vllm"):
+        raise InputError(
+            f"vllm.mode={config.mode} needs a GPU and pip install 'skillforge-rl[vllm]'. "
+            "Set vllm.mode=off to sample with the trainer's own weights."
+        )
+
+
 class VllmSampler:
     def __init__(
         self, model: Any, accelerator: Any, chat: ChatFormat, config: VllmConfig, limits: tuple[int, int]
@@ -20,26 +29,21 @@ class VllmSampler:
         """`limits` are the most tokens of a prompt and of a reply."""
         from trl.generation.vllm_generation import VLLMGeneration
 
-        self._collective = config.mode == "server"
-        try:
-            self._engine = VLLMGeneration(
-                model,
-                accelerator,
-                chat.tokenizer,
-                mode=config.mode,
-                server_base_url=config.base_url,
-                gpu_memory_utilization=config.memory_share,
-                enable_sleep_mode=config.sleep,
-                max_model_length=sum(limits),
-                max_num_seqs=256,
-                max_completion_length=limits[1],
-                generation_kwargs={"stop_token_ids": sorted(chat.stop_tokens)},
-            )
-        except ImportError as error:
-            raise InputError(
-                f"vllm.mode={config.mode} needs a GPU and pip install 'skillforge-rl[vllm]'. "
-                "Set vllm.mode=off to sample with the trainer's own weights."
-            ) from error
+        # A sleeping engine syncs its weights at every call, and under FSDP that takes all processes.
+        self._collective = config.mode == "server" or config.sleep
+        self._engine = VLLMGeneration(
+            model,
+            accelerator,
+            chat.tokenizer,
+            mode=config.mode,
+            server_base_url=config.base_url,
+            gpu_memory_utilization=config.memory_share,
+            enable_sleep_mode=config.sleep,
+            max_model_length=sum(limits),
+            max_num_seqs=256,
+            max_completion_length=limits[1],
+            generation_kwargs={"stop_token_ids": sorted(chat.stop_tokens)},
+        )
 
     @contextmanager
     def synced(self, temperature: float) -> Iterator[None]:
@@ -47,7 +51,7 @@ class VllmSampler:
         self._engine.temperature = temperature
         self._engine.sync_weights()
         yield
-        # A server is called by all processes together, so one whose episodes have ended keeps joining.
+        # Where calls are collective, a process whose episodes have ended keeps joining.
         while self._collective and any(gather_object([False])):
             self._engine.generate([], None, 1)
 

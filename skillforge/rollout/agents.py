@@ -56,13 +56,16 @@ class Encoder:
         request, environment = self.request(view), self.prompts.environment
         if isinstance(request, CannotAct):
             return request
+        tags, config = environment.action_tags, self.prompts.config
         if isinstance(action, ToolCall):
             reply = self.chat.call_text(action)
         elif environment.tools or request.actions:
             reply = action
-        completion = self.chat.completion(
-            reply or write_action(str(action), environment.action_tags, self.prompts.config)
-        )
+        elif not reply:
+            reply = write_action(action, tags, config)
+        elif parse_action(reply, view.step, tags, config) != (action, True):
+            return CannotAct(f"its reply is not a well-formed way to say {action!r}")
+        completion = self.chat.completion(reply)
         if not request.actions:
             return Sample(request.prompt, completion)
         for beginning in view.step.open_actions:

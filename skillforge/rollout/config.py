@@ -13,18 +13,18 @@ class RolloutConfig(Section):
     think: bool = True
     """A free reply must reason in think tags. Without it, a bare action is valid too."""
     chinese_is_invalid: bool = False
-    history: int = Field(2, ge=0)
+    history: int = Field(default=2, ge=0)
     """Earlier turns in a prompt."""
     list_actions: bool = True
     skill_text: Literal["full", "principle"] = "full"
-    max_observation_chars: int | None = Field(None, ge=20)
-    max_prompt_tokens: int = Field(4096, gt=0)
-    max_reply_tokens: int = Field(512, gt=0)
+    max_observation_chars: int | None = Field(default=None, ge=20)
+    max_prompt_tokens: int = Field(default=4096, gt=0)
+    max_reply_tokens: int = Field(default=512, gt=0)
     template_options: dict[str, Any] = {}
     """Handed to the chat template, such as `enable_thinking`."""
-    batch_size: int = Field(256, gt=0)
+    batch_size: int = Field(default=256, gt=0)
     """Episodes that one process plays at once."""
     overlap: bool = False
     """Play a batch in two halves, so that one samples while the other's environments step."""
-    retries: int = Field(2, ge=0)
+    retries: int = Field(default=2, ge=0)
     """Further tries for an episode that meets a fault."""

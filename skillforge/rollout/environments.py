@@ -38,11 +38,11 @@ class EnvConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str = "courier"
-    workers: int = Field(1, ge=0, le=1024)
+    workers: int = Field(default=1, ge=0, le=1024)
     """Processes that host the instances. With 0 they run in this process, and `timeout` is not enforced."""
-    timeout: float = Field(120, gt=0, le=86_400)
+    timeout: float = Field(default=120, gt=0, le=86_400)
     """Seconds for one reset or step."""
-    max_turns: int | None = Field(None, ge=1)
+    max_turns: int | None = Field(default=None, ge=1)
 
     @property
     def options(self) -> dict[str, Any]:

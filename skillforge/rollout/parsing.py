@@ -38,8 +38,6 @@ def parse_action(reply: str, step: Step, tags: Sequence[str], config: RolloutCon
 
 def write_action(action: str, tags: Sequence[str], config: RolloutConfig) -> str:
     """A reply that `parse_action` reads as this action."""
-    if config.actions == "constrained":
-        return action
     tagged = f"<action>{action}</action>" if "action" in tags else action
     return f"<think>\n</think>\n{tagged}" if config.think else tagged
 

@@ -47,7 +47,10 @@ class PromptBuilder:
 
     def _messages(self, view: View, earlier: int, chars: int | None) -> list[Message]:
         turns = view.turns[len(view.turns) - earlier :]
-        seen = [_shortened(part.observation.strip(), chars) for part in (*turns, view.step)]
+        seen = [
+            _shortened(text.strip(), chars)
+            for text in (*(t.observation for t in turns), view.step.observation)
+        ]
         opening = [*skill_lines(view.skills, self.config.skill_text), f"Task: {view.episode.task.text}"]
         system: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
         if self.environment.tools or self.environment.full_history:

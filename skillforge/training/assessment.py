@@ -18,8 +18,8 @@ from skillforge.training.checkpoints import Checkpoints
 from skillforge.training.cluster import Cluster
 from skillforge.training.evaluation import fingerprint, library_hash, plan_evaluation, summarise
 from skillforge.training.forging import SEED_LIBRARY, make_forge, seed_library
-from skillforge.training.job import PROGRESS
 from skillforge.training.player import Player
+from skillforge.training.progress import PROGRESS, read_progress
 from skillforge.training.sources import Source
 from skillforge.training.tasks import fixed_sample, split_tasks
 
@@ -45,8 +45,9 @@ def assess(source: Source, subject: Subject, cluster: Cluster, terminal: Termina
     if folder and (folder / "policy").exists() and "model.name" not in source.overridden:
         model = str(folder / "policy")
     split = subject.split or config.eval.split
-    with Player(config, cluster, config.env_at(config.grpo.steps if folder else 0)) as player:
+    with Player(config, cluster) as player:
         tasks = fixed_sample(split_tasks(player.environment, split), subject.tasks)
+        player.use_environment(config.env_at(_steps_trained(source, folder)))
         plans = plan_evaluation(player, tasks, forge.select)
         if subject.policy == "script":
             model, agent = "the environment's scripted baseline", _baseline(player)
@@ -86,11 +87,18 @@ def _trained_folder(source: Source, policy: str | None) -> Path | None:
     latest = next(reversed(checkpoints.all()), None)
     if policy in (None, "final") and latest:
         return latest
-    name = read_json(latest / PROGRESS).get(f"{policy}_checkpoint") if latest else None
+    name = getattr(read_progress(latest), f"{policy}_checkpoint") if latest else None
     if not name or checkpoints.root / name not in checkpoints.all():
         hint = " It keeps one where eval.every is set." if policy == "best" else ""
         raise InputError(f"{source.run.path}: has no {policy or 'final'} checkpoint.{hint}")
     return checkpoints.root / name
+
+
+def _steps_trained(source: Source, folder: Path | None) -> int:
+    if folder and (folder / PROGRESS).exists():
+        progress = read_progress(folder)
+        return progress.step if progress.phase == "rl" else 0
+    return source.config.grpo.steps if folder else 0
 
 
 def _forge(source: Source, subject: Subject, folder: Path | None) -> tuple[str, Forge]:
@@ -104,8 +112,9 @@ def _forge(source: Source, subject: Subject, folder: Path | None) -> tuple[str, 
     forge = make_forge(config, load_library(run.path / SEED_LIBRARY))
     if subject.skills == "seed" or not (subject.skills or folder):
         return "seed", forge
-    forge.load_state_dict(read_json((folder or run.path) / STATE_FILE))
-    return "final", forge
+    own = folder if folder and not subject.skills else run.path
+    forge.load_state_dict(read_json(own / STATE_FILE))
+    return "final" if own == run.path else "checkpoint", forge
 
 
 def _baseline(player: Player) -> ScriptAgent:

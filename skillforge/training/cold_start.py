@@ -15,11 +15,13 @@ from skillforge.training.tasks import draw
 def collect(job: Job) -> None:
     """Settle what the cold start learns from, and leave it in `progress.successes`."""
     config, base, progress = job.config.cold_start, job.config.pre_retirement, job.progress
-    shown = demonstrate(job)
+    if not progress.step:
+        # Made before any further play, whose counts would change the skills that they are shown.
+        progress.successes += demonstrate(job)
     starts = range(0, config.extra_tasks, base.batch_tasks)
 
     def enough() -> bool:
-        return len(_unspoilt(job)) + len(shown) >= config.min_episodes
+        return len(_unspoilt(job)) >= config.min_episodes
 
     if starts and not enough():
         with job.terminal.stage("Collecting more successes", len(starts), progress.step):
@@ -31,18 +33,19 @@ def collect(job: Job) -> None:
                     draw(job.train_tasks, base.tasks + first, count, job.config.seed, "base"),
                     "cold_start",
                 )
-    own = _unspoilt(job)
-    if own or shown:
+    kept = _unspoilt(job)
+    if kept:
+        own = sum(rollout.episode.origin == "policy" for rollout in kept)
         job.terminal.say(
-            f"The cold start learns from {len(own)} of the model's own successes and {len(shown)} "
-            f"demonstrations. {len(progress.successes) - len(own)} with retired skills are left out."
+            f"The cold start learns from {own} of the model's own successes and {len(kept) - own} "
+            f"demonstrations. {len(progress.successes) - len(kept)} with retired skills are left out."
         )
     else:
         job.terminal.say(
             "The model never succeeded and there are no demonstrations, so RL starts from the base model. "
             "See cold_start.demonstrations and cold_start.solutions."
         )
-    progress.successes = own + shown
+    progress.successes = kept
     if job.log:
         job.log.sft_episodes(rollout.episode for rollout in progress.successes)
 

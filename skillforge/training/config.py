@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from skillforge.core.config import Section
+from skillforge.core.config import Section, validate
 from skillforge.forge.config import ForgeConfig
 from skillforge.llm.config import ChatConfig
 from skillforge.model.config import ModelConfig, VllmConfig
@@ -47,11 +47,11 @@ class ColdStartConfig(Section):
 class GrpoConfig(Section):
     steps: NonNegativeInt = 200
     tasks: PositiveInt = 16
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     temperature: PositiveFloat = 1.0
     learning_rate: PositiveFloat = 1e-4
     schedule: Literal["constant", "linear"] = "constant"
-    clip: float = Field(0.2, gt=0, lt=1)
+    clip: float = Field(default=0.2, gt=0, lt=1)
     kl: NonNegativeFloat = 0.001
     updates: PositiveInt = 1
     """Optimiser steps that a step's groups are dealt among."""
@@ -75,7 +75,7 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: PositiveInt = 1
-    keep: int = Field(2, ge=2)
+    keep: int = Field(default=2, ge=2)
 
 
 class ShiftConfig(Section):
@@ -123,5 +123,5 @@ class RunConfig(Section):
 
     def env_at(self, step: int) -> EnvConfig:
         if self.shift and step > self.shift.step:
-            return EnvConfig.model_validate(self.env.model_dump() | self.shift.env)
+            return validate(EnvConfig, self.env.model_dump() | self.shift.env, "shift.env")
         return self.env

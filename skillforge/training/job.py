@@ -23,10 +23,10 @@ from skillforge.training.evaluation import as_metrics, plan_evaluation, summaris
 from skillforge.training.health import Health
 from skillforge.training.learner import Learner
 from skillforge.training.player import Player, Results
-from skillforge.training.progress import Progress
+from skillforge.training.progress import PROGRESS, Progress
 from skillforge.training.stopwatch import peak_memory_gb
 
-PROGRESS, OPTIMISER, REFERENCE = "progress.json", "optimiser.safetensors", "reference.safetensors"
+OPTIMISER, REFERENCE = "optimiser.safetensors", "reference.safetensors"
 _EVALUATIONS = ("base", "sft", "final", "validation")
 
 

@@ -76,7 +76,7 @@ class Learner:
         _add(
             sums, total=sum(len(s.prompt) + len(s.completion) for s in samples), unique=unique_tokens(samples)
         )
-        means = ("kl", "entropy", "clipped", "sampler_ratio", "sampler_capped")
+        means = ("kl", "entropy", "clipped", "sampler_ratio", "sampler_gap", "sampler_capped")
         totals = self._cluster.total(
             {key: sums[key] for key in (*means, "loss", "choices", "total", "unique")}
         )
@@ -105,7 +105,10 @@ class Learner:
         def loss(places: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
             before = logprobs.detach() if old is None else old[places]
             by_token = clipped_loss(logprobs, before, advantages[places], config.clip)
-            correction = (before - sampled[places]).nan_to_num(0.0).exp()
+            gap = (before - sampled[places]).nan_to_num(0.0)
+            correction = gap.exp()
+            # The ratio averages 1 for any two distributions, so it is the gap that shows stale weights.
+            _add(sums, sampler_ratio=correction, sampler_gap=gap.abs())
             if cap:
                 by_token = by_token * correction.clamp(max=cap)
                 _add(sums, sampler_capped=correction > cap)
@@ -115,14 +118,7 @@ class Learner:
                 _add(sums, kl=kl)
             value = by_token.sum() / tokens
             clipped = ((logprobs - before).exp() - 1).abs() > config.clip
-            _add(
-                sums,
-                loss=value,
-                entropy=entropies,
-                clipped=clipped,
-                sampler_ratio=correction,
-                choices=len(places),
-            )
+            _add(sums, loss=value, entropy=entropies, clipped=clipped, choices=len(places))
             return value
 
         return loss

@@ -15,7 +15,7 @@ from skillforge.model.policy import Policy
 from skillforge.model.sampler import TreeSampler
 from skillforge.model.samples import Sampler
 from skillforge.model.sharding import gathered
-from skillforge.model.vllm import VllmSampler
+from skillforge.model.vllm import VllmSampler, check_installed
 from skillforge.rollout.agents import ApiAgent, Encoder, ModelAgent
 from skillforge.rollout.environments import EnvConfig, make_environment
 from skillforge.rollout.pool import EnvPool
@@ -39,12 +39,14 @@ class Player:
     policy: Policy
     chat: ChatFormat
 
-    def __init__(self, config: RunConfig, cluster: Cluster, env: EnvConfig | None = None) -> None:
+    def __init__(self, config: RunConfig, cluster: Cluster) -> None:
         """Cheap, so that bad input is found before `load` reads a model."""
         self.config, self.cluster = config, cluster
         self._api = open_chat(config.api) if config.api else None
         self._vllm: VllmSampler | None = None
-        self._open(env or config.env)
+        self._open(config.env)
+        if not self._api:
+            check_installed(config.vllm)
         if self._api:
             self._api.check()
 

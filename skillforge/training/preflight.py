@@ -72,18 +72,21 @@ def _try(job: Job, learner: Learner) -> dict[str, float]:
     with clock.phase("checkpoint"):
         job.checkpoint()
     seconds = clock.seconds
+    # Each turn that was timed had a weight sync of its own, and a step has only one.
+    first, worst = (max(seconds[turn] - seconds["sync"], 0) for turn in ("first", "worst"))
     upkeep = seconds["checkpoint"] / config.checkpoint.every + seconds["teacher"] / config.forge.every
+    upkeep += seconds["sync"]
     return {
         "weight_sync_seconds": seconds["sync"],
-        "first_turn_seconds": seconds["first"],
-        "worst_turn_seconds": seconds["worst"],
+        "first_turn_seconds": first,
+        "worst_turn_seconds": worst,
         "teacher_seconds": seconds["teacher"],
         "checkpoint_seconds": seconds["checkpoint"],
         "checkpoint_gb": sum(file.stat().st_size for file in (job.path / "checkpoints").rglob("*")) / 1e9,
         "free_disk_gb": shutil.disk_usage(job.path).free / 1e9,
         "peak_memory_gb": max(cluster.gather([peak_memory_gb()])),
-        "projected_hours": config.grpo.steps * (turns * seconds["first"] + upkeep) / 3600,
-        "worst_case_hours": config.grpo.steps * (turns * seconds["worst"] + upkeep) / 3600,
+        "projected_hours": config.grpo.steps * (turns * first + upkeep) / 3600,
+        "worst_case_hours": config.grpo.steps * (turns * worst + upkeep) / 3600,
     }
 
 

@@ -1,10 +1,17 @@
 """How far a run has come. With the weights and the forge, this is all that a resume needs."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from skillforge.core.config import validate
+from skillforge.core.files import read_json
 from skillforge.rollout.runner import Rollout
+
+PROGRESS = "progress.json"
+_MAX_BYTES = 2**34
+"""Until the cold start is over, the file holds the tokens of all that it learns from."""
 
 Phase = Literal["start", "pre_retirement", "collect", "cold_start", "rl"]
 
@@ -35,3 +42,7 @@ class Progress(BaseModel):
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.step = phase, 0
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    return validate(Progress, read_json(checkpoint / PROGRESS, _MAX_BYTES), str(checkpoint / PROGRESS))

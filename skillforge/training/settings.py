@@ -12,15 +12,28 @@ from skillforge.core.errors import InputError
 from skillforge.training.config import RunConfig
 
 DEMO = "demo"
-_FILE_KEYS = (("skills", "path"), ("cold_start", "demonstrations"))
+_DATA_KEYS = ("data_dir", "path", "questions", "corpus", "goals", "prices", "title_nouns")
+_FILE_KEYS = (
+    *(("skills", "path"), ("cold_start", "demonstrations"), ("model", "name"), ("teacher", "model")),
+    *(("env", key) for key in _DATA_KEYS),
+)
 _CODE_KEYS = (("env", "name"), ("env", "reward"))
-_MAY_CHANGE = (
-    *("output_dir", "wandb.*", "checkpoint.*", "vllm.*", "grpo.steps", "eval.every"),
+INCIDENTAL = (
+    *("output_dir", "wandb.*", "checkpoint.*", "vllm.*", "env.workers", "env.timeout", "env.retriever_*"),
     *("model.threads", "model.batch_tokens", "model.activation_checkpointing", "model.share_prefixes"),
-    *("env.workers", "env.timeout", "env.data_dir", "env.retriever_url"),
-    *("rollout.batch_size", "rollout.overlap", "rollout.retries", "rollout.max_prompt_tokens"),
-    *("teacher.*", "api.base_url", "api.api_key_env", "api.timeout", "api.retries", "api.concurrency"),
-    *("grpo.learning_rate", "cold_start.learning_rate", "forge.guard"),
+    *("rollout.batch_size", "rollout.overlap", "rollout.retries"),
+    *(
+        f"{chat}.{key}"
+        for chat in ("teacher", "api")
+        for key in ("base_url", "api_key_env", "timeout", "retries", "concurrency")
+    ),
+)
+"""Keys that say where and how fast a run goes, and not what it does."""
+_MAY_CHANGE = (
+    *INCIDENTAL,
+    *(f"env.{key}" for key in _DATA_KEYS),
+    *("grpo.steps", "grpo.learning_rate", "cold_start.learning_rate", "eval.every"),
+    *("rollout.max_prompt_tokens", "forge.guard", "teacher.*"),
 )
 
 
@@ -53,7 +66,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    for section, key in (*_FILE_KEYS, *_CODE_KEYS, ("env", "data_dir"), ("model", "name")):
+    for section, key in (*_FILE_KEYS, *_CODE_KEYS):
         value = settings[section].get(key) if isinstance(settings.get(section), dict) else None
         if not isinstance(value, str) or not value:
             continue
@@ -93,17 +106,18 @@ def _default_folder(name: str, resume: bool) -> Path:
     return folder
 
 
-def check_resumable(stored: Mapping[str, Any], config: RunConfig) -> None:
-    before = dict(
-        _flat(validate(RunConfig, stored, f"{config.output_dir}/config.yaml").model_dump(mode="json"))
-    )
-    after = dict(_flat(config.model_dump(mode="json")))
-    fixed = [
+def changed_keys(stored: Mapping[str, Any], config: RunConfig, ignored: Sequence[str]) -> list[str]:
+    earlier = validate(RunConfig, stored, f"{config.output_dir}/config.yaml")
+    before, after = (dict(_flat(each.model_dump(mode="json"))) for each in (earlier, config))
+    return [
         f"{key} (was {before.get(key)!r}, now {after.get(key)!r})"
         for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not any(fnmatch(key, pattern) for pattern in _MAY_CHANGE)
+        if before.get(key) != after.get(key) and not any(fnmatch(key, pattern) for pattern in ignored)
     ]
-    if fixed:
+
+
+def check_resumable(stored: Mapping[str, Any], config: RunConfig) -> None:
+    if fixed := changed_keys(stored, config, _MAY_CHANGE):
         raise InputError(
             f"{config.output_dir}: a resumed run may not change {', '.join(fixed)}. "
             f"To go on as it was, pass only {config.output_dir} --resume."

@@ -9,15 +9,14 @@ from typing import Any
 
 from rich.console import Console
 
-from skillforge.core.config import validate
 from skillforge.core.errors import InputError, RunStopped
-from skillforge.core.files import read_json
 from skillforge.core.types import Task
 from skillforge.records.folder import RunFolder
 from skillforge.records.furnace import export_runs
 from skillforge.records.log import RunLog
 from skillforge.records.report import write_report
 from skillforge.records.terminal import Terminal
+from skillforge.rollout.environments import make_environment
 from skillforge.skills.library_file import save_library
 from skillforge.skills.sources import load_library
 from skillforge.training import cold_start
@@ -27,11 +26,11 @@ from skillforge.training.coevolution import coevolve
 from skillforge.training.config import RunConfig
 from skillforge.training.demonstrations import read_demonstrations
 from skillforge.training.forging import SEED_LIBRARY, make_forge, open_teacher, seed_library
-from skillforge.training.job import PROGRESS, Job
+from skillforge.training.job import Job
 from skillforge.training.learner import Learner
 from skillforge.training.player import Player
 from skillforge.training.pre_retirement import pre_retire
-from skillforge.training.progress import Progress
+from skillforge.training.progress import Progress, read_progress
 from skillforge.training.settings import check_resumable
 from skillforge.training.tasks import fixed_sample, refuse_overlap, split_tasks
 
@@ -86,7 +85,7 @@ def open_job(
     """Check every input, then load the model. Until then, the folder stays free for another try."""
     progress = Progress(frozen=frozen, threads=cluster.use_threads(config.model.threads))
     if checkpoint:
-        progress = validate(Progress, read_json(checkpoint / PROGRESS), str(checkpoint))
+        progress = read_progress(checkpoint)
         # Sums depend on the number of threads, in their last bits.
         progress.threads = cluster.use_threads(config.model.threads or progress.threads)
         if progress.frozen != frozen:
@@ -94,9 +93,9 @@ def open_job(
                 f"{path}: resume it with `skillforge {'forge' if progress.frozen else 'train'}`."
             )
     seeds = load_library(path / SEED_LIBRARY) if checkpoint else seed_library(config)
-    player = stack.enter_context(
-        Player(config, cluster, config.env_at(progress.step * (progress.phase == "rl")))
-    )
+    player = stack.enter_context(Player(config, cluster))
+    if config.shift:
+        make_environment(config.env_at(config.shift.step + 1)).close()
     train_tasks = split_tasks(player.environment, "train")
     held_out = _held_out(player, train_tasks, config.eval.split, config.eval.tasks)
     validation = (
@@ -109,11 +108,9 @@ def open_job(
     forge = make_forge(config, seeds)
     cluster.on_main(lambda: setattr(forge, "teacher", open_teacher(config, path, seeds)))
 
-    trained = checkpoint and (checkpoint / "policy").exists()
+    saved = checkpoint / "policy" if checkpoint else None
     terminal.say(f"Resuming from {checkpoint}" if checkpoint else f"Starting {path}")
-    player.load(
-        str(checkpoint / "policy") if checkpoint and trained else config.model.name, trainable=not frozen
-    )
+    player.load(str(saved) if saved and saved.exists() else config.model.name, trainable=not frozen)
     correction = config.vllm.max_correction if config.vllm.mode != "off" else None
     learner = None if frozen else Learner(player.policy, cluster, config.grpo, correction)
     log = None
@@ -162,6 +159,7 @@ def _run_stages(job: Job, held_out: Sequence[Task], validation: Sequence[Task]) 
         progress.sft_checkpoint = progress.checkpoint_name
         job.checkpoint()
     coevolve(job, validation)
+    job.player.use_environment(job.config.env_at(progress.step))
     progress.evaluations["final"] = job.evaluate("final", held_out, progress.step)
 
 

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.core.types import ToolCall
 from skillforge.llm.client import OpenAIChat
 from skillforge.llm.config import ChatConfig
+from skillforge.llm.recorded import RecordedChat
 from tests.support.mock_openai import Response, completion, error, mock_openai, tool_call
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
@@ -116,3 +118,19 @@ def test_a_key_typed_into_the_config_is_refused_and_not_repeated(settings):
     with pytest.raises(InputError) as refusal:
         validate(ChatConfig, settings, "config")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_reply_is_recorded_while_another_is_still_awaited(tmp_path):
+    path = tmp_path / "replies.jsonl"
+
+    def answer(body):
+        deadline = time.monotonic() + 20
+        while body["messages"][0]["content"] == "slow" and not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return f"recorded: {path.exists()}"
+
+    with mock_openai(answer) as server:
+        chat = RecordedChat(OpenAIChat(ChatConfig(model=server.model, base_url=server.base_url)), path)
+        replies = chat.chat([ChatRequest([{"role": "user", "content": text}]) for text in ("quick", "slow")])
+    assert [reply.text for reply in replies] == ["recorded: False", "recorded: True"]
+    assert len(path.read_text().splitlines()) == 2

@@ -5,10 +5,9 @@ import math
 from unittest.mock import create_autospec
 
 import pytest
-from accelerate import Accelerator
 from trl.generation import vllm_generation
 
-from skillforge.bench.random_model import random_model, small_tokenizer
+from skillforge.bench.random_model import small_tokenizer
 from skillforge.core.errors import InputError
 from skillforge.model import vllm
 from skillforge.model.chat_format import ChatFormat
@@ -49,5 +48,4 @@ def test_without_vllm_the_message_says_what_to_do():
     if importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is installed")
     with pytest.raises(InputError, match="vllm.mode=off"):
-        chat = ChatFormat(small_tokenizer())
-        vllm.VllmSampler(random_model(), Accelerator(cpu=True), chat, VllmConfig(mode="colocate"), (64, 8))
+        vllm.check_installed(VllmConfig(mode="colocate"))

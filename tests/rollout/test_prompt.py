@@ -86,3 +86,9 @@ def test_a_demonstration_is_scored_within_the_admissible_actions():
     assert listed.choices == [0] and made.chat.text(open_ended.completion) == "say hi there"
     assert open_ended.allowed[-1] == ()
     assert "not admissible" in str(made.imitation(view(0), "fly", ""))
+
+
+def test_a_demonstrations_reply_must_say_its_action():
+    made, reply = encoder(), "<think>It is cold.</think><action>go north</action>"
+    assert made.chat.text(made.imitation(view(0), "go north", reply).completion) == reply
+    assert "not a well-formed" in str(made.imitation(view(0), "go south", reply))

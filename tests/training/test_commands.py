@@ -30,6 +30,10 @@ def test_eval_names_its_policy_and_library(finished):
     ]
     assert {row["model"] for row in found} == {str(checkpoint / "policy")}
     assert len({row["library_hash"] for row in found}) == 3 and len({row["data_hash"] for row in found}) == 1
+    own, final = (
+        command("eval", finished, "--trust", "--policy", "sft", *more) for more in ([], ["--skills", "final"])
+    )
+    assert own["library_hash"] != final["library_hash"] == found[2]["library_hash"]
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 100])
@@ -129,7 +133,7 @@ def test_distill_does_not_overwrite_a_bank(config, refused):
     assert "does not exist yet" in refused("distill", config, "--out", config.with_name("bank.json"))
 
 
-def test_ablate_runs_each_variant_once_and_tabulates(config, tmp_path):
+def test_ablate_runs_each_variant_once_and_tabulates(config, tmp_path, refused):
     words = [
         "ablate",
         config,
@@ -146,6 +150,7 @@ def test_ablate_runs_each_variant_once_and_tabulates(config, tmp_path):
     assert rows[0]["skills"] == 0 and rows[1]["skills"] > 6
     logs = [path.read_text() for path in sorted(tmp_path.glob("*.log"))]
     assert command(*words) == rows and logs == [path.read_text() for path in sorted(tmp_path.glob("*.log"))]
+    assert "another grpo.steps (was 2, now 3)" in refused(*words, "grpo.steps=3")
 
 
 def test_bad_settings_are_refused_before_torch_is_imported(tmp_path):

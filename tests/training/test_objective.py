@@ -89,7 +89,7 @@ class Oracle:
     def __init__(self, model, folder):
         settings = GRPOConfig(
             folder, loss_type="dapo", use_bias_correction_kl=False, beta=0.3, epsilon=0.2, temperature=0.7,
-            bf16=False, use_cpu=True, gradient_checkpointing=False, report_to="none", max_steps=1,
+            bf16=False, use_cpu=True, activation_checkpointing=False, report_to="none", max_steps=1,
         )  # fmt: skip
         rows = Dataset.from_dict({"prompt": ["a"] * 8})
         self.trainer = GRPOTrainer(model, lambda **_: [], settings, rows, processing_class=small_tokenizer())

@@ -46,6 +46,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_like_an_unbroken_one(
             *settings,
         ]
         words += ["pre_retirement.tasks=20", "cold_start.min_episodes=50", "cold_start.extra_tasks=16"]
+        words += ["cold_start.solutions=2"]
         start(*words, f"output_dir={whole}").join()
         asked, total = paid_requests(teacher), last_checkpoint(whole)[0]
         phases, torn = set(), 0

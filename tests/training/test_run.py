@@ -53,7 +53,7 @@ def test_kl_starts_at_zero_against_the_cold_start_and_the_policy_loads_plainly(c
     assert any(row.get("sft/grad_norm") for row in open_run(run).metrics())
     first, *_, last = rl_metrics(run)
     assert first["kl"] == pytest.approx(0, abs=1e-10) and last["kl"] > 1e-6
-    assert first["sampler_ratio"] == pytest.approx(1, abs=1e-4)
+    assert first["sampler_ratio"] == pytest.approx(1, abs=1e-4) and last["sampler_gap"] < 1e-4
     tokens = AutoTokenizer.from_pretrained(run / "policy")("Two doors.", return_tensors="pt")
     trained = (AutoPeftModelForCausalLM if lora_rank else AutoModelForCausalLM).from_pretrained(
         run / "policy"

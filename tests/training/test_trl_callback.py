@@ -27,7 +27,7 @@ def train(model, teacher, folder, **options):
     rows = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"Question {n}"}] for n in range(64)]})
     settings = GRPOConfig(
         folder, max_steps=6, per_device_train_batch_size=16, num_generations=4, max_completion_length=4,
-        bf16=False, use_cpu=True, gradient_checkpointing=False, report_to="none", save_steps=4,
+        bf16=False, use_cpu=True, activation_checkpointing=False, report_to="none", save_steps=4,
     )  # fmt: skip
     trainer = GRPOTrainer(
         str(model), callback.counted(reward), settings, callback.with_skills(rows), callbacks=[callback]
