@@ -50,9 +50,9 @@ class StepBench(Section):
     rivals: list[Literal["trl", "lift"]] = ["trl", "lift"]
     first_turn: NonNegativeInt = 2
     """The turns before it have short histories and share more than most, so they are left out."""
-    turns: PositiveInt = 3
+    turns: PositiveInt = 2
     reply_tokens: PositiveInt = 64
-    long_reply_tokens: PositiveInt = 400
+    long_reply_tokens: PositiveInt = 320
     trl_batch_sizes: list[PositiveInt] = [1, 2, 4]
 
 
@@ -99,12 +99,15 @@ def _workload(config: RunConfig, shape: Shape) -> list[Rollout]:
 
 
 def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int]) -> dict[str, Any]:
-    """Each TRL rival's seconds for the reference pass and the update of a few turns, by batch size."""
+    """Each TRL rival's seconds for the reference pass and the update of one turn, by batch size."""
+
+    def seconds(size: int, lean: bool) -> float:
+        few = [Rollout(rollout.episode, rollout.samples[:1]) for rollout in rollouts[: max(2, size)]]
+        return trl_step(config, few, size, completion_logits=lean, generates=False)["seconds"] / len(few)
+
     sizes = [size for size in sizes if len(rollouts) % size == 0] or [1]
-    few = [Rollout(r.episode, r.samples[:1]) for r in rollouts[: max(2, *sizes)]]
-    step = partial(trl_step, config, few, generates=False)
     return {
-        rival: {size: step(size, completion_logits=lean)["seconds"] for size in sizes}
+        rival: {size: seconds(size, lean) for size in sizes}
         for rival, lean in (("trl", False), ("trl_completion_logits", True))
     }
 
