@@ -31,8 +31,9 @@ forge:
   credit: paper
   every: 6
   gate: true
-  # A skill is used some 100 times here, against thousands in the paper's runs.
-  retire_seed_uses: 30
+  # A skill is used some dozens of times here, against thousands in the paper's runs.
+  retire_seed_uses: 16
+  retire_child_uses: 16
   max_mutations: 4
   failures_shown: 1
   max_child_chars: 150

@@ -5,7 +5,7 @@ model:
   lora_layers: 15
 env:
   name: courier
-  districts: 3
+  districts: 2
 shift:
   step: 8
   env: {roadworks: true}
@@ -19,15 +19,14 @@ rollout:
   max_prompt_tokens: 128
   max_reply_tokens: 8
 pre_retirement:
-  tasks: 24
+  tasks: 16
   group_size: 4
-  batch_tasks: 24
 cold_start:
-  extra_tasks: 24
+  extra_tasks: 16
   epochs: 1
   learning_rate: 3e-4
 grpo:
-  steps: 24
+  steps: 16
   tasks: 4
   group_size: 8
   learning_rate: 3e-4
@@ -37,8 +36,9 @@ forge:
   credit: paper
   every: 4
   gate: true
-  # A skill is used some 100 times here, against thousands in the paper's runs.
-  retire_seed_uses: 30
+  # A skill is used some dozens of times here, against thousands in the paper's runs.
+  retire_seed_uses: 16
+  retire_child_uses: 16
   max_mutations: 2
   failures_shown: 1
   max_child_chars: 150

@@ -5,7 +5,7 @@ env:
   name: webshop
   split_rule: disjoint
   compact: true
-  max_turns: 7
+  max_turns: 8
 skills:
   path: ../skills/webshop.yaml
   top_k: 2
@@ -14,26 +14,27 @@ rollout:
   history: 0
   list_actions: false
   skill_text: principle
+  max_observation_chars: 240
   max_prompt_tokens: 768
-  max_reply_tokens: 64
-  batch_size: 32
+  max_reply_tokens: 88
+  batch_size: 50
 pre_retirement:
   tasks: 8
   group_size: 2
 cold_start:
-  solutions: 96
+  solutions: 160
   epochs: 1
-  batch_episodes: 4
+  batch_episodes: 2
   learning_rate: 6e-4
 grpo:
-  steps: 6
+  steps: 4
   tasks: 4
   group_size: 4
   learning_rate: 5e-5
   kl: 0.01
 forge:
   credit: paper
-  every: 3
+  every: 2
   gate: true
   max_mutations: 2
   failures_shown: 1
@@ -43,3 +44,4 @@ teacher:
   temperature: 0.7
 eval:
   tasks: 100
+  temperature: 0.4

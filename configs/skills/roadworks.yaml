@@ -40,23 +40,3 @@ skills:
     principle: Handle each parcel with care.
     when_to_apply: Deliveries in this district.
     scope: [hills]
-  - id: market-1
-    name: Market advice 1
-    principle: Use paper, bike and shed.
-    when_to_apply: Deliveries in this district.
-    scope: [market]
-  - id: market-2
-    name: Market advice 2
-    principle: Use paper, bike and door.
-    when_to_apply: Deliveries in this district.
-    scope: [market]
-  - id: market-3
-    name: Market advice 3
-    principle: Use paper, van and door.
-    when_to_apply: Deliveries in this district.
-    scope: [market]
-  - id: market-4
-    name: Market advice 4
-    principle: Keep to the schedule.
-    when_to_apply: Deliveries in this district.
-    scope: [market]

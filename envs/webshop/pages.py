@@ -49,10 +49,10 @@ def compact_page(visit: Visit, instruction: str, score: float) -> str:
         return "\n".join([f"Results, page {visit.number}:", *(lines or ["None."])])
     product = visit.product
     if visit.page == "item":
-        lines = [f"{name}: {visit.chosen.get(name, 'not chosen')}" for name in sorted(product.options)]
-        return "\n".join(
-            [f"{_cut(product.title, 2 * TITLE_WORDS)} {_rough_price(product.listed_prices)}", *lines]
-        )
+        # As on the original's page, the chosen values are not shown. A small model would click them again.
+        left = ", then ".join(name for name in sorted(product.options) if name not in visit.chosen)
+        heading = f"{_cut(product.title, TITLE_WORDS)} {_rough_price(product.listed_prices)}"
+        return f"{heading}\nStill to choose: {left}" if left else f"{heading}\nNo option is open."
     if visit.page == "detail":
         return f"{visit.detail}: {_cut(' '.join(_details(visit)), DETAIL_WORDS) or 'none.'}"
     return f"Bought {product.asin.lower()}. Score: {score:.2f}"

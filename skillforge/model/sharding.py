@@ -20,6 +20,7 @@ def shard(network: Network, device: torch.device) -> None:
     layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
     for module in (*layers, network):
         fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+    torch.cuda.empty_cache()  # The whole weights were here, and vLLM sizes itself by what is free.
 
 
 @contextmanager

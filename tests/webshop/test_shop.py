@@ -27,18 +27,18 @@ def task_with(shop, words):
     return next(task for task in shop.tasks("test") if words in task.text)
 
 
-def test_compact_pages_show_what_is_chosen_and_no_option_values(folder):
+def test_compact_pages_show_what_is_left_to_choose_and_no_option_values(folder):
     shop = WebShop(folder, compact=True)
     actions = [*OPEN_SHIRT, "click[small]", "click[features]", "click[< prev]", "click[buy now]"]
     pages = [step.observation for step in play(shop, task_with(shop, "blue, and size: small"), actions)]
-    item = "Acme Linen Shirt with Long Sleeves for Warm Days $12\ncolor: not chosen\nsize: "
+    item = "Acme Linen Shirt with Long Sleeves $12\nStill to choose: color"
     assert pages == [
         "Search page.",
         "Results, page 1:\nb000000001 Acme Linen Shirt with Long Sleeves $12",
-        item + "not chosen",
-        item + "small",
+        item + ", then size",
+        item,
         "Features: Machine wash",
-        item + "small",
+        item,
         "Bought b000000001. Score: 0.75",
     ]
 
