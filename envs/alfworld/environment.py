@@ -11,6 +11,7 @@ from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step, Task
 from skillforge_envs.alfworld import catalog
+from skillforge_envs.alfworld.baseline import tour_the_room
 from skillforge_envs.alfworld.game import NativeEngine
 from skillforge_envs.alfworld.stock import TextWorldEngine
 
@@ -65,6 +66,9 @@ class ALFWorld(Environment):
             return None
         finally:
             rehearsal.close()
+
+    def baseline(self, task: Task, step: Step) -> str:
+        return tour_the_room(task.text, step.actions)
 
     def close(self) -> None:
         self._engine.close()

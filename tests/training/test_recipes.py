@@ -149,3 +149,8 @@ def test_without_output_dir_a_run_takes_a_free_folder_and_a_resume_the_last(tmp_
         assert folder.name == expected
         folder.mkdir(parents=True)
         assert config_for_run([], resume=True).output_dir == folder
+
+
+def test_alfworlds_scripted_baseline_solves_the_simple_tasks_given_time(data):
+    settings = [f"env.data_dir={data['alfworld']}", "env.max_turns=50"]
+    assert command("eval", "cpu/alfworld", *settings, "--policy", "script")["success"] > 0.7
