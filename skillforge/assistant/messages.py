@@ -1,8 +1,9 @@
 """Reading and extending a chat's messages, in any of the shapes that the chat API allows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from skillforge.core.chats import text_of
 from skillforge.core.protocols import Message
 from skillforge.skills.skill import Skill
 
@@ -11,15 +12,6 @@ PREAMBLE = (
     "The user has standing preferences. Follow those that apply, unless this conversation says otherwise. "
     "Do not mention them."
 )
-
-
-def text_of(message: Message) -> str:
-    """Images, audio and tool results are left out."""
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
-        content = "\n".join(part for part in parts if isinstance(part, str))
-    return content.encode(errors="replace").decode().strip() if isinstance(content, str) else ""
 
 
 def user_turns(messages: Sequence[Message]) -> list[str]:

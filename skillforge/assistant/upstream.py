@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from skillforge.assistant.access import Refused
-from skillforge.assistant.messages import text_of
+from skillforge.core.chats import text_of
 from skillforge.core.errors import InputError
 from skillforge.core.protocols import ChatModel, ChatRequest, Embedder
 from skillforge.llm.config import ChatConfig

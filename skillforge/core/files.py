@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ MAX_FILE_BYTES = 256 * MEGABYTE
 MAX_YAML_BYTES = 16 * MEGABYTE
 MAX_DEPTH = 64
 MAX_YAML_VALUES = 1_000_000
+
+Rows = list[tuple[str, Any]]
+"""Each value with its place in the file, for messages."""
 
 
 @contextmanager
@@ -70,6 +74,23 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
                 raise InputError(f"{where}: longer than the limit of {MAX_FILE_BYTES // MEGABYTE} MB.")
             if line.strip():
                 yield where, parse_json(line, where)
+
+
+def read_rows(path: Path, limit: int = MAX_FILE_BYTES) -> Rows:
+    """JSON or JSON Lines, told from the first line: data sets of either are published under either suffix."""
+    lines = read_jsonl(path)
+    try:
+        rows = list(islice(lines, 1))
+    except InputError:
+        return rows_of(read_json(path, limit), path)
+    rows += lines
+    return rows_of(rows[0][1], path) if len(rows) == 1 else rows
+
+
+def rows_of(data: Any, path: Path) -> Rows:
+    if not isinstance(data, list):
+        return [(str(path), data)]
+    return [(f"{path}, item {number}", row) for number, row in enumerate(data, start=1)]
 
 
 class _Loader(yaml.CSafeLoader):

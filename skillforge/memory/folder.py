@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from skillforge.core.config import Model, load_config, validate
 from skillforge.core.errors import InputError
-from skillforge.core.files import check_version, read_json, reading, write_json, write_text
+from skillforge.core.files import check_version, read_json, write_json, write_text
+from skillforge.core.locking import sole_writer
 from skillforge.memory.config import MemoryConfig
 
 VERSION = 1
@@ -66,17 +66,8 @@ class MemoryRun:
     def claim(self) -> Iterator[None]:
         if any(self.path.glob("[!.]*")) and not self.origin_file.exists():
             raise InputError(f"{self.path}: is not empty, and is not a memory run. Choose another --run.")
-        with reading(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"{self.path}: another process is writing to this run.") from None
-        try:
+        with sole_writer(self.path, "--run"):
             yield
-        finally:
-            lock.release()
 
     def check_same(self, origin: Origin, config: MemoryConfig) -> None:
         """A run continues only on the data and the settings that it began with."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from pydantic import RootModel
 
 from skillforge.core.config import Model, read_settings, validate
@@ -24,13 +23,14 @@ from skillforge.core.files import (
     write_json,
     write_text,
 )
+from skillforge.core.locking import LOCK, sole_writer
 from skillforge.core.types import Episode
 from skillforge.records.jsonl import read_log
 from skillforge.records.rows import EventRow, MetricsRow, Outcome, Setup, Snapshot
 
 VERSION = 1
 FORMAT = "skillforge-run"
-MARKER, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
+MARKER, CONFIG, SUMMARY = "run.json", "config.yaml", "summary.json"
 METRICS, EVENTS, SNAPSHOTS = "metrics.jsonl", "events.jsonl", "snapshots.jsonl"
 OUTCOMES, TRANSCRIPTS, SFT = "episodes/index.jsonl", "episodes/transcripts.jsonl.gz", "episodes/sft.jsonl"
 
@@ -123,17 +123,7 @@ class RunFolder(Run):
         folder = cls(Path(path).expanduser())
         path = folder.path
         _refuse_foreign(path)
-        with reading(path):
-            path.mkdir(parents=True, exist_ok=True)
-        # The system drops this lock with the process that holds it, however that ends.
-        lock = FileLock(path / LOCK, blocking=False, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"{path}: another process is writing to this run. Stop it, or choose another output_dir."
-            ) from None
-        try:
+        with sole_writer(path, "output_dir"):
             if not resume:
                 folder.refuse_if_finished()
                 if (path / CONFIG).exists():
@@ -144,8 +134,6 @@ class RunFolder(Run):
             if not (path / MARKER).exists():
                 folder._mark(None)
             yield folder
-        finally:
-            lock.release()
 
     def write_config(self, settings: dict[str, Any]) -> None:
         self.refuse_if_finished()

@@ -5,6 +5,7 @@ import pytest
 from skillforge.assistant.chats import read_chats
 from skillforge.cli.main import main
 from skillforge.core.errors import InputError
+from skillforge.memory.formats import read_histories
 from tests.support.assistant import assert_all_valid, role_of, say, tutor, words_for
 from tests.support.data import shared
 from tests.support.mock_openai import error
@@ -41,6 +42,7 @@ TREE = {
         ("a.jsonl", json.dumps([{"messages": OPENAI}], indent=1)),
         ("a.json", json.dumps([OPENAI])),
         ("a.json", json.dumps({"model": "m", "messages": OPENAI})),
+        ("a.json", json.dumps({"data": [{"messages": OPENAI}]})),
         ("a.JSON", json.dumps([{"id": 1, "conversations": SHAREGPT}])),
         ("a.json", json.dumps([{"mapping": TREE, "current_node": "b"}])),
     ],
@@ -48,13 +50,15 @@ TREE = {
 def test_every_form_gives_the_users_turns(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     assert read_chats(tmp_path / name) == [["one", "two"]]
+    [history] = read_histories(tmp_path / name)
+    assert [atom.text for atom in history.atoms if atom.speaker == "user"] == ["one", "two"]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("[]", "no chat"),
-        ('[{"prompt": "x"}]', "chat 1: expected"),
+        ('[{"prompt": "x"}]', "item 1: expected"),
         ('[{"messages": [3]}]', "turn 1"),
         ("{", "JSON"),
     ],

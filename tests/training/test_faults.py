@@ -9,6 +9,8 @@ from skillforge.skills.skill import Skill, State
 from skillforge.training import job, learner
 from skillforge.training.checkpoints import Checkpoints, damage
 from skillforge.training.health import Health
+from skillforge_envs.search import SearchQA
+from tests.support.benchmarks import retrieval_server, write_jsonl
 from tests.support.mock_openai import Response, completion, error, mock_openai
 from tests.support.real_server import real_server
 from tests.support.runs import command, results, rl_metrics, teach
@@ -114,6 +116,38 @@ def test_a_lasting_fault_stops_the_run_and_a_resume_goes_on(config, run, tmp_pat
     (tmp_path / "down").unlink()
     command(*words, "--resume")
     assert [row["step"] for row in rl_metrics(run)] == [1, 2, 3, 4]
+
+
+def test_a_retrieval_server_that_goes_down_scores_nothing(config, run, tmp_path, refused, monkeypatch):
+    def prune(*arguments, real=Checkpoints.prune):
+        real(*arguments)
+        if len(rl_metrics(run)) == 2:
+            server.script = [(503, "")] * 999
+
+    rows = [{"question": f"Where is town {n}?", "answer": "Peru"} for n in range(6)]
+    for split in ("train", "test"):
+        write_jsonl(
+            tmp_path / "qa" / f"{split}.jsonl", [row | {"question": split + row["question"]} for row in rows]
+        )
+    with retrieval_server() as server:
+        words = ["train", config, f"output_dir={run}", "env.name=search", f"env.data_dir={tmp_path / 'qa'}"]
+        words += [f"env.retriever_url={server.url}", "env.retriever_retries=0", "env.max_turns=2"]
+        words += ["rollout.retries=0", "rollout.max_reply_tokens=16", "eval.every=0", "cold_start.epochs=0"]
+        with monkeypatch.context() as patch:
+            patch.setattr(Checkpoints, "prune", prune)
+            patch.setattr(SearchQA, "reset", search_first)
+            message = refused(*words, "pre_retirement.tasks=0", code=1)
+            assert "status 503" in message and "--resume" in message
+        assert {episode.step for episode in open_run(run).episodes("rl")} == {1, 2}
+        server.script = []
+        command(*words, "pre_retirement.tasks=0", "--resume")
+    assert [row["step"] for row in rl_metrics(run)] == [1, 2, 3, 4]
+
+
+def search_first(environment, task, real=SearchQA.reset):
+    """A random model would seldom search by itself."""
+    real(environment, task)
+    return environment.step("<search>town</search>")
 
 
 def test_a_prompt_that_cannot_fit_names_its_limit(config, run, refused):

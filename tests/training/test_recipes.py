@@ -66,11 +66,8 @@ def test_each_recipe_runs_a_step_on_a_random_qwen2(recipe, data, model, teacher,
         "wandb.mode=disabled",
         "env.workers=0",
     ]
-    small += [
-        f"teacher.base_url={teacher.base_url}",
-        "teacher.model=mock",
-        "teacher.api_key_env=OPENAI_API_KEY",
-    ]
+    small += [f"teacher.base_url={teacher.base_url}", "teacher.model=mock"]
+    small += ["teacher.api_key_env=OPENAI_API_KEY"]
     small += ["grpo.steps=1", "grpo.tasks=2", "grpo.group_size=2", "env.max_turns=2", "eval.tasks=2"]
     small += ["pre_retirement.tasks=1", "cold_start.extra_tasks=0", "rollout.max_reply_tokens=12"]
     small += ["rollout.max_prompt_tokens=4096", "cold_start.solutions=0"]

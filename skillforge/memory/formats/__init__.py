@@ -4,11 +4,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from skillforge.core.chats import begins_chats
 from skillforge.core.errors import InputError
-from skillforge.core.files import read_json, read_jsonl
+from skillforge.core.files import Rows, read_rows
 from skillforge.memory.atoms import History
 from skillforge.memory.formats import chats, locomo, longmemeval, perltqa
-from skillforge.memory.formats.rows import MAX_DATA_BYTES, Rows, rows_of
+from skillforge.memory.formats.rows import MAX_DATA_BYTES
 
 EXAMPLE = Path(__file__).parents[1] / "example.json"
 """Five short invented conversations in LoCoMo's format, written and labelled by a model."""
@@ -16,10 +17,7 @@ EXAMPLE = Path(__file__).parents[1] / "example.json"
 
 def read_histories(path: Path | str) -> list[History]:
     path = Path(path).expanduser()
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        rows = list(read_jsonl(path))
-    else:
-        rows = rows_of(read_json(path, MAX_DATA_BYTES), path)
+    rows = read_rows(path, MAX_DATA_BYTES)
     if not rows:
         raise InputError(f"{path}: holds no conversations.")
     histories = _read(rows, path)
@@ -34,15 +32,15 @@ def read_histories(path: Path | str) -> list[History]:
 def _read(rows: Rows, path: Path) -> list[History]:
     first: Any = rows[0][1]
     keys = first.keys() if isinstance(first, dict) else set()
-    if "conversation" in keys:
+    if "conversation" in keys and not isinstance(first["conversation"], list):
         return [locomo.read(row, where, number) for number, (where, row) in enumerate(rows, start=1)]
     if "haystack_sessions" in keys:
         return [longmemeval.read(row, where) for where, row in rows]
-    if isinstance(first, list) or keys & {"messages", "role"}:
+    if begins_chats(first):
         return [chats.read(rows, path)]
     if perltqa.fits(first):
         return perltqa.read(rows, path)
     raise InputError(
         f"{path}: not a known format. Expected LoCoMo (with `conversation`), LongMemEval "
-        "(with `haystack_sessions`), PerLTQA (people with a `profile`) or OpenAI chats (with `messages`)."
+        "(with `haystack_sessions`), PerLTQA (people with a `profile`) or chats (with `messages`)."
     )

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from skillforge.core.config import validate
 from skillforge.core.errors import InputError
-from skillforge.core.files import read_json
+from skillforge.core.files import Rows, read_rows
 from skillforge.memory.atoms import Atom, History, Question
 from skillforge.memory.dates import window_in
-from skillforge.memory.formats.rows import MAX_DATA_BYTES, Row, Rows, rows_of
+from skillforge.memory.formats.rows import MAX_DATA_BYTES, Row
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def read(rows: Rows, path: Path) -> list[History]:
             f"{path}: holds PerLTQA's questions alone. Keep the published names, such as "
             "perltqa_en_v2.json with perltmem_en_v2.json beside it."
         )
-    memories = rows_of(read_json(beside, MAX_DATA_BYTES), beside)
+    memories = read_rows(beside, MAX_DATA_BYTES)
     records = {name: (data, where) for where, name, data in _named(memories)}
     histories = []
     for where, name, data in people:

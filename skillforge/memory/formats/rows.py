@@ -1,7 +1,6 @@
 """What the readers share."""
 
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -10,15 +9,6 @@ from skillforge.core.files import MEGABYTE
 from skillforge.memory.dates import parse_time
 
 MAX_DATA_BYTES = 512 * MEGABYTE
-
-Rows = list[tuple[str, Any]]
-"""Each value with its place in the file, for messages."""
-
-
-def rows_of(data: Any, path: Path) -> Rows:
-    if not isinstance(data, list):
-        return [(str(path), data)]
-    return [(f"{path}, item {number}", row) for number, row in enumerate(data, start=1)]
 
 
 def _time(value: Any) -> Any:
