@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class _Replay(TreeSampler):
         return self.recorded[draft.request.seed].completion[len(draft.tokens)], logprob
 
 
-def our_step(config: RunConfig, rollouts: list[Rollout]) -> dict[str, Any]:
+def our_step(config: RunConfig, rollouts: list[Rollout], *, yardsticks: bool = True) -> dict[str, Any]:
     cluster, clock = Cluster(), Stopwatch()
     cluster.use_threads(config.model.threads)
     policy = Policy.load(config.model, cluster.device, seed=config.seed)
@@ -45,18 +46,25 @@ def our_step(config: RunConfig, rollouts: list[Rollout]) -> dict[str, Any]:
             sampled = sampler.sample(requests, config.grpo.temperature)
             assert [s.completion for s in sampled] == [s.completion for s in sampler.recorded]
         del sampler
-    metrics = learner.reinforce(scored_parts(rollouts, config.grpo), config.grpo.learning_rate, clock)
+    update = partial(learner.reinforce, scored_parts(rollouts, config.grpo), config.grpo.learning_rate)
+    metrics = update(clock)
     result: dict[str, Any] = dict(clock.seconds) | {"seconds": sum(clock.seconds.values())}
     result |= {"peak_memory_gb": peak_memory_gb(), "grad_norm": metrics["grad_norm"]}
+    if not yardsticks:
+        return result
     unique, action = metrics["tokens/unique"], metrics["tokens/action"]
     samples = [sample for rollout in rollouts for sample in rollout.samples]
+    few, again = samples[:: -(-len(samples) // 3)], Stopwatch()
+    # The first update also pays for the memory that the process takes from the system, and the dense
+    # pass reuses that. So a second one is timed too, between two dense passes.
+    before = _dense_rate(policy, few)
+    update(again)
+    dense = (before + _dense_rate(policy, few)) / 2
+    limit = _operations(policy, config, unique, action) / _matrix_rate(policy)
     return result | {
-        "share_of_limit": _operations(policy, config, unique, action)
-        / _matrix_rate(policy)
-        / result["seconds"],
-        "update_against_dense": unique
-        / result["update"]
-        / _dense_rate(policy, samples[:: -(-len(samples) // 3)]),
+        "share_of_limit": limit / result["seconds"],
+        "first_update_against_dense": unique / result["update"] / dense,
+        "update_against_dense": unique / again.seconds["update"] / dense,
     }
 
 
@@ -93,4 +101,5 @@ def _dense_rate(policy: Policy, samples: Sequence[Sample]) -> float:
     with clock.phase("dense"), policy.learning():
         for sample in samples:
             network(lambda sample=sample: loss(sample)).backward()
+    policy.model.zero_grad()
     return sum(len(sample.context) for sample in samples) / clock.seconds["dense"]

@@ -31,6 +31,7 @@ from skillforge.training.settings import find_config, read_config
 from skillforge.training.tasks import draw, split_tasks
 
 _PHASES = ("sampling", "reference", "update", "seconds", "peak_memory_gb")
+_YARDSTICKS = ("share_of_limit", "first_update_against_dense", "update_against_dense")
 _SMALL_STEP = (
     f"model.name={ModelConfig().name}",
     *(
@@ -76,7 +77,8 @@ def compare(config: RunConfig, bench: StepBench) -> dict[str, Any]:
         rows = {"skillforge": _isolated(f"{name}: SkillForge", partial(our_step, config, rollouts))}
         if "lift" in bench.rivals and name == "alfworld":
             lift = config.model_copy(update={"forge": config.forge.model_copy(update={"credit": "lift"})})
-            rows["lift"] = _isolated(f"{name}: lift", partial(our_step, lift, _workload(lift, shapes[name])))
+            lift_step = partial(our_step, lift, _workload(lift, shapes[name]), yardsticks=False)
+            rows["lift"] = _isolated(f"{name}: lift", lift_step)
         if "trl" in bench.rivals:
             tuning = partial(_try_batch_sizes, config, rollouts, bench.trl_batch_sizes)
             batch_seconds = batch_seconds or _isolated("TRL's batch sizes", tuning)
@@ -142,7 +144,7 @@ def _figures(rollouts: list[Rollout], rows: dict[str, Any]) -> dict[str, Any]:
     total, unique = sum(len(sample.context) for sample in samples), unique_tokens(samples)
     ours = rows["skillforge"]["seconds"]
     figures = {"turns": len(samples), "total_tokens": total, "total_to_unique_tokens": total / unique}
-    figures |= {key: rows["skillforge"][key] for key in ("share_of_limit", "update_against_dense")}
+    figures |= {key: rows["skillforge"][key] for key in _YARDSTICKS}
     if "trl" in rows:
         figures["speedup"] = rows["trl"]["seconds"] / ours
         figures["speedup_completion_logits"] = rows["trl_completion_logits"]["seconds"] / ours

@@ -21,7 +21,8 @@ IMPLEMENTATION = "skillforge_tree"
 # Costs in query-key pairs: of starting a kernel, and of gathering one key.
 _CALL_COST = {"cpu": 1_500, "gpu": 400_000}
 _GATHER_COST = 6
-_MAX_QUERIES = {"cpu": 192, "gpu": 1024}
+# The CPU kernel works in larger tiles from 192 queries up.
+_MAX_QUERIES = {"cpu": 384, "gpu": 1024}
 
 Memory = Callable[[int, Tensor], Tensor]
 """Takes a layer's new keys and values, [token, 2, head, dim], and returns those of all slots."""
@@ -44,10 +45,12 @@ class TreePass:
         positions = np.concatenate([np.arange(branch.start, len(branch.slots)) for branch in branches])
         self.positions = torch.from_numpy(positions).to(device)
         self._memory = memory
-        self._keys, self._visible = [], []
+        self._keys: list[Tensor | int] = []
+        self._visible = []
         for spans in _blocks(branches, "cpu" if device.type == "cpu" else "gpu"):
             keys, visible = _visibility(spans)
-            self._keys.append(torch.from_numpy(keys).to(device))
+            unbroken = keys[-1] == len(keys) - 1
+            self._keys.append(len(keys) if unbroken else torch.from_numpy(keys).to(device))
             self._visible.append(torch.from_numpy(visible).to(device))
         self._masks: list[Tensor] = []
 
@@ -61,10 +64,15 @@ class TreePass:
         # [key head, query heads that share it, token, dim]
         queries = query[0].unflatten(0, (key.shape[1], -1)).split([len(mask) for mask in self._masks], dim=2)
         outputs = [
-            _attend_block(block, slots.index_select(0, keys), mask, scale)
+            _attend_block(block, _gather(slots, keys), mask, scale)
             for block, keys, mask in zip(queries, self._keys, self._masks, strict=True)
         ]
         return torch.cat(outputs).flatten(1, 2)[None]
+
+
+def _gather(slots: Tensor, keys: Tensor | int) -> Tensor:
+    """A number stands for that many slots from the first, which need no copy."""
+    return slots[:keys] if isinstance(keys, int) else slots.index_select(0, keys)
 
 
 def _attend_block(query: Tensor, seen: Tensor, mask: Tensor, scale: float | None) -> Tensor:

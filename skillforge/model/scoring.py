@@ -150,7 +150,7 @@ class Batch:
             logits = logits / self._temperature
         logprobs = (logits + barred if isinstance(barred, Tensor) else logits).log_softmax(-1)
         with torch.no_grad():
-            entropies = -(logprobs.exp() * logprobs).nansum(-1)
+            entropies = -logprobs.exp().mul_(logprobs).nansum(-1)
         return logprobs.gather(1, wanted[:, None])[:, 0], entropies
 
 
