@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
+from math import lcm
 from multiprocessing import get_context
 from typing import Any, Literal
 
@@ -54,7 +55,8 @@ class StepBench(Section):
     turns: PositiveInt = 2
     reply_tokens: PositiveInt = 64
     long_reply_tokens: PositiveInt = 320
-    trl_batch_sizes: list[PositiveInt] = [1, 2, 4]
+    trl_batch_sizes: list[PositiveInt] = [1, 2]
+    """Stock TRL takes over 4 GB for each turn in a batch."""
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -104,10 +106,11 @@ def _try_batch_sizes(config: RunConfig, rollouts: list[Rollout], sizes: list[int
     """Each TRL rival's seconds for the reference pass and the update of one turn, by batch size."""
 
     def seconds(size: int, lean: bool) -> float:
-        few = [Rollout(rollout.episode, rollout.samples[:1]) for rollout in rollouts[: max(2, size)]]
         return trl_step(config, few, size, completion_logits=lean, generates=False)["seconds"] / len(few)
 
     sizes = [size for size in sizes if len(rollouts) % size == 0] or [1]
+    # Every size gets the same turns, so that the trainer's start weighs on each alike.
+    few = [Rollout(rollout.episode, rollout.samples[:1]) for rollout in rollouts[: lcm(4, *sizes)]]
     return {
         rival: {size: seconds(size, lean) for size in sizes}
         for rival, lean in (("trl", False), ("trl_completion_logits", True))
@@ -154,9 +157,7 @@ def _figures(rollouts: list[Rollout], rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print(name: str, figures: dict[str, Any]) -> None:
-    table = Table(
-        name, "sampling s", "reference s", "update s", "step s", "peak GB", "gradient norm", box=None
-    )
+    table = Table(name, "sampling s", "reference s", "update s", "step s", "peak GB", "grad norm", box=None)
     for contender, row in figures["contenders"].items():
         table.add_row(contender, *(f"{row[key]:.1f}" for key in _PHASES), f"{row['grad_norm']:.4f}")
     console = Console(highlight=False)

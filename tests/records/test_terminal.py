@@ -62,7 +62,7 @@ def test_events_read_as_lines_and_markup_stays_text(terminal, screen):
         "  before RL retired    B [b]: 0 of 9",
         "  step 10   mutated    [/b]Peek [a-c3]: from 3 failures",
         "            parent     Look: Look first. When: At the start.",
-        "            child      [/b]Peek: Peek [2J first.",
+        "            child      [/b]Peek: Peek\\x1b[2J first.",
     ]
 
 

@@ -135,7 +135,7 @@ def test_a_retrieval_server_that_goes_down_scores_nothing(config, run, tmp_path,
         words += ["rollout.retries=0", "rollout.max_reply_tokens=16", "eval.every=0", "cold_start.epochs=0"]
         with monkeypatch.context() as patch:
             patch.setattr(Checkpoints, "prune", prune)
-            patch.setattr(SearchQA, "reset", search_first)
+            patch.setattr(SearchQA, "step", always_search)
             message = refused(*words, "pre_retirement.tasks=0", code=1)
             assert "status 503" in message and "--resume" in message
         assert {episode.step for episode in open_run(run).episodes("rl")} == {1, 2}
@@ -144,10 +144,9 @@ def test_a_retrieval_server_that_goes_down_scores_nothing(config, run, tmp_path,
     assert [row["step"] for row in rl_metrics(run)] == [1, 2, 3, 4]
 
 
-def search_first(environment, task, real=SearchQA.reset):
+def always_search(environment, action, real=SearchQA.step):
     """A random model would seldom search by itself."""
-    real(environment, task)
-    return environment.step("<search>town</search>")
+    return real(environment, "<search>town</search>")
 
 
 def test_a_prompt_that_cannot_fit_names_its_limit(config, run, refused):
