@@ -73,12 +73,12 @@ def forged_run(path, credit):
         note(forge.seeded(), "pre_retirement", 0)
         play("pre_retirement", 0)
         note(forge.pre_retire(), "pre_retirement", 0)
-        for step in range(1, 61):
+        for step in range(1, 101):
             play("rl", step)
             if forge.due(step):
                 note(forge.cycle(step), "rl", step)
         log.episodes([episode(stage="eval", skills=("s3",))])
-        note([], "rl", 60)
+        note([], "rl", 100)
     return open_run(path)
 
 
