@@ -3,9 +3,9 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from skillforge.core.errors import InputError
 from skillforge.core.files import parse_yaml, read_yaml
@@ -15,6 +15,18 @@ class Section(BaseModel):
     """The base of every part of a config. Validators raise `ValueError` with a message for the user."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for name, field in cls.model_fields.items():
+            if get_origin(field.annotation) is Literal and isinstance(data.get(name), str):
+                choices = {str(choice).lower(): choice for choice in get_args(field.annotation)}
+                data[name] = choices.get(data[name].strip().lower(), data[name])
+        return data
 
 
 Model = TypeVar("Model", bound=BaseModel)

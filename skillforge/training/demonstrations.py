@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from skillforge.core.config import validate
 from skillforge.core.errors import InputError
-from skillforge.core.files import read_jsonl
+from skillforge.core.files import read_rows
 from skillforge.core.types import Episode, Task, ToolCall
 from skillforge.rollout.agents import ScriptAgent
 from skillforge.rollout.parsing import record_action
@@ -45,7 +45,7 @@ class Script:
 def read_demonstrations(path: Path, train_tasks: Sequence[Task]) -> list[Script]:
     tasks = {task.id: task for task in train_tasks}
     scripts = []
-    for where, data in read_jsonl(path):
+    for where, data in read_rows(path):
         row = validate(_Row, _lower_keys(data), where)
         if row.task.strip() not in tasks:
             raise InputError(f"{where}: task: {row.task} is not a training task.")

@@ -43,6 +43,8 @@ def test_locomo_evidence_as_published(tmp_path):
     marks = [["D2:1; D10:05"], ["D2:2 D2:1"], ["D:10:5", "D", "D9:9"], []]
     qa = [{"question": "q", "answer": 2022, "evidence": mark, "category": 1} for mark in marks]
     qa.append({"question": "q", "adversarial_answer": "x", "category": 5})
+    qa.append({"question": "q", "adversarial_answer": "x", "category": 5.0})
+    qa[1]["category"] = 1.0
     [history] = read(tmp_path, [{"conversation": conversation, "qa": qa}])
     assert [atom.text for atom in history.atoms] == ["hello", "hello", "hello [a dog]"]
     assert history.atoms[0].time == datetime(2023, 5, 8, 13, 56)
@@ -53,6 +55,7 @@ def test_locomo_evidence_as_published(tmp_path):
         (),
     ]
     assert history.questions[0].answer == "2022"
+    assert {item.category for item in history.questions} == {"multi-hop"}
 
 
 def test_longmemeval_uses_marked_turns_or_else_sessions(tmp_path):

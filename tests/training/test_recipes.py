@@ -1,11 +1,14 @@
+import json
 import tarfile
 
 import pytest
 
 from skillforge.core.errors import InputError
+from skillforge.core.types import Task
 from skillforge.forge import PAPER_SETTINGS
 from skillforge.records.folder import open_run
 from skillforge.skills.sources import load_library
+from skillforge.training.demonstrations import read_demonstrations
 from skillforge.training.settings import config_for_run, find_config, read_config
 from tests.support.data import ROOT, shared
 from tests.support.runs import command, rl_metrics
@@ -132,6 +135,21 @@ def test_a_bad_config_names_file_and_cause(tmp_path, text, cause):
     with pytest.raises(InputError) as refusal:
         read_config(tmp_path / "bad.yaml")
     assert "bad.yaml" in str(refusal.value) and cause in str(refusal.value)
+
+
+def test_a_choice_may_be_typed_in_any_case(tmp_path):
+    (tmp_path / "a.yaml").write_text("forge: {credit: Lift}\nmodel: {name: Org/Model}")
+    config = read_config(tmp_path / "a.yaml", ["model.precision=BF16"])
+    assert (config.forge.credit, config.model.precision, config.model.name) == ("lift", "bf16", "Org/Model")
+
+
+def test_demonstrations_read_the_same_as_lines_or_as_a_list(tmp_path):
+    tasks = [Task("a", "A"), Task("b", "B")]
+    rows = [{"task": task.id, "actions": ["go"]} for task in tasks]
+    (tmp_path / "lines").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "list").write_text(json.dumps(rows, indent=2))
+    lines, listed = (read_demonstrations(tmp_path / name, tasks) for name in ("lines", "list"))
+    assert lines == listed and [script.task for script in listed] == tasks
 
 
 def test_yaml_reads_a_bare_off_as_the_word(tmp_path):

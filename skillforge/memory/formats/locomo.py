@@ -50,13 +50,15 @@ def read(row: Any, where: str, number: int) -> History:
         raise InputError(f"{where}: conversation: two turns have the same dia_id.")
     questions, dangling = [], 0
     for place, item in enumerate(sample.qa):
-        if item.category == ADVERSARIAL:
+        # pandas writes a column of whole numbers as 4.0 once it has a gap.
+        code = (item.category or "").strip().removesuffix(".0")
+        if code == ADVERSARIAL:
             continue
         marks = [item.evidence] if isinstance(item.evidence, str) else item.evidence or []
         cited = dict.fromkeys(part for mark in marks for part in _cited(mark, ids))
         evidence = tuple(ids[part] for part in cited if part in ids)
         dangling += len(cited) - len(evidence)
-        category = CATEGORIES.get(item.category or "", item.category or "")
+        category = CATEGORIES.get(code, code)
         questions.append(Question(item.question, f"{name}/{place}", name, item.answer, evidence, category))
     if dangling:
         logger.warning("%s: left out %d evidence ids that name no turn.", where, dangling)
