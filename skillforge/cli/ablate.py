@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         )
     with prompt_exit():
         rows = ablate(args.settings, variants, [int(seed) for seed in seeds], args.out, args.jobs)
-    table = Table("variant", "success", "95% interval", "by seed", "score", "skills", "RL episodes", box=None)
+    table = Table("variant", "success", "95% interval", "by seed", "score", "skills", "episodes", box=None)
+    table.columns[0].no_wrap = True
     for row in rows:
         interval = row["success_interval"]
         table.add_row(
