@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 QUERY_CHARS = 300
 """A chat waits while its query is embedded, for a time that grows with its length."""
 REWRITTEN_TURNS = 5
+HEAD_START = 0.05
+"""Seconds for a reply to get going before learning from it starts, and competes for the interpreter."""
 
 
 @dataclass(frozen=True)
@@ -143,8 +146,8 @@ class BackgroundLearner:
             except Exception as error:
                 busy = False
                 log.warning("The learning queue is out of reach: %s", error)
-            if not busy:
-                self._wake.wait(1)
+            if not busy and self._wake.wait(1):
+                time.sleep(HEAD_START)
 
     def _learn_next(self) -> bool:
         assistant = self._assistant

@@ -35,10 +35,14 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{error.name} is missing. Run: pip install 'skillforge-rl[serve]'") from None
     from skillforge.assistant import Assistant, AssistantConfig
     from skillforge.assistant.access import Access
+    from skillforge.assistant.config import ROLES
     from skillforge.core.config import load_config
 
     config = load_config(AssistantConfig, args.config, args.settings)
     Access(config.keys, args.user).check_address(args.host)
+    if config.upstream.base_url and all(config.role(role).base_url for role in ROLES):
+        # Only the embedder runs here, and for one short query more threads cost more than they save.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     with _bind(args.host, args.port) as listener:
         assistant = Assistant(args.store, config)
         app = create_app(assistant, args.user)
