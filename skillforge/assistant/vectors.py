@@ -16,7 +16,7 @@ BATCH = 64
 
 
 def open_embedder(config: ChatConfig) -> Embedder:
-    return ServedEmbedder(config) if config.base_url else LocalEmbedder(config.model)
+    return ServedEmbedder(config) if config.base_url else LocalEmbedder(config.model, quick=True)
 
 
 class ServedEmbedder:

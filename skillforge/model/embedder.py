@@ -14,10 +14,11 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class LocalEmbedder:
-    """Loads at its first use."""
+    """Loads at its first use. A `quick` one computes in bf16 on a CPU that has instructions for it."""
 
-    def __init__(self, name: str = DEFAULT_EMBEDDER) -> None:
+    def __init__(self, name: str = DEFAULT_EMBEDDER, *, quick: bool = False) -> None:
         self.name = name
+        self._quick = quick
         self._lock = threading.Lock()  # A fast tokenizer cannot serve two threads.
 
     @cached_property
@@ -29,9 +30,11 @@ class LocalEmbedder:
         transformers.logging.disable_progress_bar()
         try:
             with torch.random.fork_rng(devices=[]):
-                return SentenceTransformer(self.name, trust_remote_code=False)
+                model = SentenceTransformer(self.name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the embedder {self.name}: {str(error).splitlines()[0]}") from error
+        native = any(torch.cpu.get_capabilities().get(kind) for kind in ("avx512_bf16", "amx_bf16"))
+        return model.to(torch.bfloat16) if self._quick and native and model.device.type == "cpu" else model
 
     def embed(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
         with self._lock:
@@ -43,7 +46,9 @@ class LocalEmbedder:
                 normalize_embeddings=True,
                 show_progress_bar=False,
             )
-        return np.asarray(vectors, dtype=np.float32)[: len(texts)]
+        vectors = np.asarray(vectors, dtype=np.float32)[: len(texts)]
+        # Lengths that were normalised in bf16 are off by up to 0.4%.
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True) if self._quick else vectors
 
     def _prefix(self, query: bool) -> str | None:
         """E5 was trained with prefixes that its files do not declare. None leaves them to the model."""

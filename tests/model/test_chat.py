@@ -94,6 +94,13 @@ def test_check_refuses_a_folder_that_holds_no_model(tmp_path):
         open_chat(ChatConfig(model=str(tmp_path))).check()
 
 
+def test_a_quick_embedder_gives_nearly_the_same_unit_vectors():
+    texts = ["Write a short poem.", "Plan a week of dinners for two, with no fish. " * 5]
+    exact, quick = LocalEmbedder().embed(texts), LocalEmbedder(quick=True).embed(texts)
+    assert (quick * quick).sum(1) == pytest.approx([1, 1], abs=1e-5)
+    assert (quick * exact).sum(1).min() > 0.999
+
+
 def test_e5_embeds_queries_and_passages_with_its_prefixes():
     embedder = LocalEmbedder("intfloat/e5-small-v2")
     passages = embedder.embed(["Boil eggs for six minutes.", "Index your SQL tables."])
