@@ -36,6 +36,8 @@ _SHORT_RUN = (
         "forge.mutate_uses=1",
         "forge.max_mutations=1",
     ),
+    # A random model wins about one episode in 64, and without a win no group has a gradient.
+    "grpo.group_size=64",
     *("teacher.max_tokens=300", "eval.every=0", "wandb.mode=disabled"),
 )
 

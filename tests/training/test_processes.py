@@ -52,3 +52,9 @@ def test_two_processes_train_forge_resume_and_export(kind, settings, config, fin
     else:
         stored = command("train", whole, "--resume")["evaluations"]["final"]
         assert command("eval", whole, "--trust")["by_type"] == stored["by_type"]
+
+
+def test_the_gpu_check_passes_on_a_tiny_model():
+    result = command("bench", "gpu", "shape=tiny")
+    assert all(result[f"fsdp_{does}"] for does in ("trains", "forges", "resumes", "exports"))
+    assert result["gradient_error"] < 0.1
