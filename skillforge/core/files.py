@@ -84,7 +84,7 @@ def read_rows(path: Path, limit: int = MAX_FILE_BYTES) -> Rows:
     except InputError:
         return rows_of(read_json(path, limit), path)
     rows += lines
-    return rows_of(rows[0][1], path) if len(rows) == 1 else rows
+    return rows_of(rows[0][1], path) if len(rows) == 1 and isinstance(rows[0][1], list) else rows
 
 
 def rows_of(data: Any, path: Path) -> Rows:
