@@ -13,7 +13,8 @@ from pathlib import Path
 from skillforge.records.folder import RunFolder
 with RunFolder.claim(Path(sys.argv[1]), resume=False) as folder:
     folder.write_config({"seed": 1})
-    if os.fork():
+    # The worker reports, because it shares the lock until its after-fork hooks have run.
+    if os.fork() == 0:
         print("held", flush=True)
     sys.stdin.read()
 """
