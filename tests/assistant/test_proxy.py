@@ -163,6 +163,8 @@ def test_sigkill_during_learning_loses_no_skill_version_or_feedback(tmp_path, up
         def script(body, go_on=go_on, reached=reached, kill_at=kill_at):
             if role_of(body) != "chat":
                 go_on.wait(60)
+                if reached.is_set():
+                    return Response(delay=600)  # However late the kill comes, a lesson is still in hand.
             if role_of(body) == kill_at:
                 reached.set()
             return tutor(body)

@@ -58,7 +58,7 @@ def test_a_passing_fault_is_retried(fault):
 )
 def test_a_lasting_fault_costs_only_its_own_request(fault):
     with mock_openai(lambda body: fault if body["messages"][0]["content"] == "bad" else "fine") as server:
-        bad, good = client(server, retries=0, timeout=1.5).chat([asking("bad"), asking()])
+        bad, good = client(server, retries=0, timeout=3).chat([asking("bad"), asking()])
     assert isinstance(bad, ModelUnavailable) and server.base_url in str(bad)
     assert good.text == "fine"
 

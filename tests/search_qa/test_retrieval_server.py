@@ -59,7 +59,7 @@ def test_one_request_suits_a_fastapi_server_of_either_dialect(connect, field):
 @pytest.mark.parametrize(("fault", "cause"), FAULTS)
 def test_a_fault_is_retried_and_if_it_lasts_is_no_wrong_answer(connect, fault, cause):
     with retrieval_server() as server:
-        qa = connect(server.url, retriever_retries=1, retriever_timeout=0.5 if fault == "hang" else 20)
+        qa = connect(server.url, retriever_retries=1, retriever_timeout=2 if fault == "hang" else 20)
         server.script = [fault] * 3
         with pytest.raises(EnvironmentFault, match=f"{server.url} failed on try 2: .*{cause}"):
             qa.step("<search>Lima</search>")

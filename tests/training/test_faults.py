@@ -15,6 +15,8 @@ from tests.support.mock_openai import Response, completion, error, mock_openai
 from tests.support.real_server import real_server
 from tests.support.runs import command, results, rl_metrics, teach
 
+LATE = completion("late", delay=600)
+
 
 def broken_teacher(failure):
     """Answers the check at the start, and fails every request for a skill."""
@@ -28,7 +30,7 @@ def teacher_events(run):
 @pytest.mark.parametrize(
     ("failure", "reason"),
     [
-        (completion("late", delay=5), "no_reply"),
+        (LATE, "no_reply"),
         (error(429), "no_reply"),
         (error(500), "no_reply"),
         (Response(hang_up=True), "no_reply"),
@@ -39,9 +41,8 @@ def teacher_events(run):
 )
 def test_a_failing_teacher_costs_the_child_and_training_goes_on(config, run, failure, reason):
     with mock_openai(broken_teacher(failure)) as teacher:
-        command(
-            "train", config, f"output_dir={run}", f"teacher.base_url={teacher.base_url}", "teacher.timeout=1"
-        )
+        settings = [f"teacher.base_url={teacher.base_url}", f"teacher.timeout={3 if failure is LATE else 60}"]
+        command("train", config, f"output_dir={run}", *settings)
     assert {(event.kind, event.reason) for event in teacher_events(run)} == {("mutation_failed", reason)}
     assert len(rl_metrics(run)) == 4 and len(open_run(run).snapshots()[-1].skills) == 6
 
@@ -89,7 +90,7 @@ def test_a_broken_episode_is_dropped_and_never_scored(config, run, fault, caplog
         f"env.fault={fault}",
         "env.fault_task=train-3",
         "env.workers=1",
-        "env.timeout=0.5",
+        f"env.timeout={3 if fault == 'hang' else 60}",
         "rollout.retries=0",
     ]
     command(

@@ -1,8 +1,8 @@
 import os
-import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -38,12 +38,14 @@ def test_two_processes_take_the_same_step_as_one(tmp_path):
 def test_two_processes_train_forge_resume_and_export(kind, settings, config, finished, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert launch(kind, "train.py", config, f"output_dir={whole}", *settings).wait(300) == 0
-    launcher = launch(kind, "train.py", config, f"output_dir={broken}", *settings)
+    words = ["train", config, f"output_dir={broken}", *settings]
+    launcher = launch(kind, "-m", "tests.support.held", "*-rl-3", *words)
     while launcher.poll() is None and not any(broken.glob("checkpoints/*-rl-2")):
         time.sleep(0.002)
     for process in psutil.Process(launcher.pid).children():
-        process.send_signal(signal.SIGKILL)
-    assert launcher.wait(60) != 0 and not Checkpoints(broken).latest().name.endswith("rl-4")
+        with suppress(psutil.NoSuchProcess):  # One rank's death may already have ended the other.
+            process.kill()
+    assert launcher.wait(60) != 0 and Checkpoints(broken).latest().name.endswith("rl-2")
     assert launch(kind, "train.py", broken, "--resume").wait(300) == 0
     assert results(broken) == results(whole)
     if kind == "ddp":

@@ -4,11 +4,13 @@ import random
 import shutil
 import signal
 import time
+from functools import partial
 
 import pytest
 
 from skillforge.cli.main import main
 from skillforge.training.checkpoints import Checkpoints
+from tests.support.held import held, is_held
 from tests.support.mock_openai import mock_openai
 from tests.support.runs import command, results, start, teach
 
@@ -49,16 +51,18 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_like_an_unbroken_one(
         words += ["cold_start.solutions=2"]
         start(*words, f"output_dir={whole}").join()
         asked, total = paid_requests(teacher), last_checkpoint(whole)[0]
+        assert total >= kills
         phases, torn = set(), 0
         for kill in range(kills):
-            process = start(*words, f"output_dir={broken}", "--resume")
-            serial = max(total * kill // kills, last_checkpoint(broken)[0] + 1) if kill else 0
+            serial = total * kill // kills
+            target = partial(held, f"{serial + 1:06d}-*")
+            process = start(*words, f"output_dir={broken}", "--resume", target=target)
             wait_for(
                 lambda s=serial: (broken / "metrics.jsonl").exists() and last_checkpoint(broken)[0] >= s,
                 process,
             )
-            if kill % 3 == 2 and serial < total - 1:
-                wait_for(lambda: (broken / "checkpoints/.partial/progress.json").exists(), process)
+            if kill % 3 == 2:
+                wait_for(lambda: is_held(broken), process)
             else:
                 time.sleep(rng.uniform(0, 0.04))
             process.kill()
@@ -90,8 +94,8 @@ def stuck_in_a_kernel(words):
 @pytest.mark.parametrize(
     ("number", "target", "after"),
     [
-        (signal.SIGINT, main, "*-rl-1"),
-        (signal.SIGTERM, main, "*-rl-1"),
+        (signal.SIGINT, partial(held, "*-rl-4"), "*-rl-1"),
+        (signal.SIGTERM, partial(held, "*-rl-4"), "*-rl-1"),
         (signal.SIGTERM, stuck_in_a_kernel, "*-rl-0"),
     ],
 )
@@ -109,8 +113,8 @@ def test_a_signal_stops_the_run_and_loses_nothing(config, run, finished, number,
 @pytest.fixture(scope="module")
 def stopped(config, tmp_path_factory):
     run = tmp_path_factory.mktemp("stopped") / "run"
-    process = start("train", config, f"output_dir={run}")
-    wait_for(lambda: any(run.glob("checkpoints/*-rl-3")), process)
+    process = start("train", config, f"output_dir={run}", target=partial(held, "*-rl-4"))
+    wait_for(lambda: is_held(run), process)
     process.kill()
     process.join()
     return run
