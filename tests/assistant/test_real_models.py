@@ -9,7 +9,7 @@ from skillforge.core.protocols import ChatRequest
 from skillforge.llm.client import OpenAIChat
 from skillforge.llm.config import ChatConfig
 from skillforge.model.embedder import LocalEmbedder
-from tests.support.assistant import assert_all_valid, eventually, say, served
+from tests.support.assistant import assert_all_valid, eventually, say, serve_command, served
 from tests.support.real_server import MODEL, real_server
 
 WISH = "When you write commit messages, always use the imperative mood and keep them under 50 characters."
@@ -45,9 +45,9 @@ def test_a_preference_is_learned_refined_and_served_after_a_restart(tmp_path, em
         assert [event["kind"] for event in first.store.events("alice")] == ["merge", "add"]
         [skill] = first.store.library("alice")
         assert skill.version == "0.1.1" and "imperative" in skill.principle and "ticket" in skill.principle
-        with served(
-            Assistant(tmp_path, config | {"learning": {"enabled": False}}, embedder=embedder)
-        ) as address:
+        words = [f"upstream.{key}={value}" for key, value in upstream.items()]
+        words += [f"keys.{user}={variable}" for user, variable in config["keys"].items()]
+        with serve_command(tmp_path, *words, "learning.enabled=false") as address:
             (hers, longer), (his, shorter) = (
                 chat(address, key, TASK) for key in ("alice-secret", "bob-secret")
             )
