@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from skillforge.core.errors import InputError
-from skillforge.core.files import MAX_FILE_BYTES, MEGABYTE, parse_json, reading
+from skillforge.core.files import MAX_FILE_BYTES, MEGABYTE, lower_keys, parse_json, reading
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 SUFFIXES = (".parquet", *(kind + packing for kind in (".jsonl", ".json") for packing in ("", *_OPENERS)))
 
 
-def read_rows(path: Path, fields: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def stream_rows(path: Path, fields: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place, for messages, and those of `fields` that it has, in any letter case."""
     if not path.name.lower().endswith(SUFFIXES):
         raise InputError(f"{path}: expected a .jsonl, .json or .parquet file. JSON may be .gz, .xz or .bz2.")
@@ -24,8 +24,8 @@ def read_rows(path: Path, fields: Collection[str]) -> Iterator[tuple[str, dict[s
         for where, row in rows:
             if not isinstance(row, dict):
                 raise InputError(f"{where}: a row is an object with named fields.")
-            named = ((key.strip().lower(), value) for key, value in row.items() if value is not None)
-            yield where, {key: value for key, value in named if key in fields}
+            named = lower_keys({key: value for key, value in row.items() if value is not None})
+            yield where, {key: value for key, value in named.items() if key in fields}
 
 
 def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from skillforge.core.errors import InputError
 from skillforge.core.files import read_text
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Step, Task
-from skillforge_envs._rows import SUFFIXES, read_rows
+from skillforge_envs._rows import SUFFIXES, stream_rows
 
 Row = dict[str, Any]
 Reward = Callable[[str, Row], float | tuple[float, bool]]
@@ -158,7 +158,7 @@ def _read(path: Path, question: str) -> Iterator[tuple[str, Row]]:
     return (
         _read_table(path, question)
         if path.suffix.lower() in _TABLE_SUFFIXES
-        else read_rows(path, _EveryField())
+        else stream_rows(path, _EveryField())
     )
 
 

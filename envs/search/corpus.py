@@ -8,7 +8,7 @@ from typing import Any
 from skillforge.core.errors import InputError
 from skillforge.skills.search import BM25Index
 from skillforge_envs._cache import Table, cached_folder
-from skillforge_envs._rows import read_rows
+from skillforge_envs._rows import stream_rows
 
 
 def passage_text(document: Mapping[str, Any]) -> str | None:
@@ -44,7 +44,7 @@ def open_corpus(path: Path) -> Corpus:
 
 
 def _read_passages(path: Path) -> Iterator[str]:
-    for where, row in read_rows(path, ("contents", "title", "text")):
+    for where, row in stream_rows(path, ("contents", "title", "text")):
         text = passage_text(row)
         if text is None:
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from skillforge.core.errors import InputError
 from skillforge.core.types import Task
-from skillforge_envs._rows import read_rows
+from skillforge_envs._rows import stream_rows
 
 # Where each value may stand in a row. The first that is present counts.
 _QUESTION = ("question", "env_kwargs.question")
@@ -45,7 +45,7 @@ log = logging.getLogger("skillforge.envs")
 def read_questions(path: Path, default_dataset: str = "") -> Iterator[Task]:
     """A task's id is the row's own, which may be empty or repeated."""
     count = 0
-    for where, row in read_rows(path, _FIELDS):
+    for where, row in stream_rows(path, _FIELDS):
         question = _find(row, _QUESTION)
         if not isinstance(question, str) or not question.strip():
             raise InputError(f"{where}: question: expected the text of a question.")

@@ -19,7 +19,7 @@ from skillforge.core.config import validate
 from skillforge.core.errors import InputError
 from skillforge.core.seeding import keyed_rng
 from skillforge_envs._cache import Table, cached_folder
-from skillforge_envs._rows import read_rows
+from skillforge_envs._rows import stream_rows
 from skillforge_envs.webshop.catalogue import Catalogue, read_by_asin
 from skillforge_envs.webshop.products import PRICE_SEED, Product, draw_price
 
@@ -122,7 +122,7 @@ def generated_goals(catalogue: Catalogue, human_instructions: Path | None) -> Go
 
 def fixed_goals(path: Path) -> Goals:
     def build(folder: Path) -> None:
-        goals = (validate(Goal, row, where) for where, row in read_rows(path, Goal.model_fields))
+        goals = (validate(Goal, row, where) for where, row in stream_rows(path, Goal.model_fields))
         _write(
             folder,
             ({"goal": goal.model_dump(), "choices": {}, "ending": ""} for goal in goals),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skillforge.core.errors import InputError
-from skillforge.core.files import Rows, rows_of
+from skillforge.core.files import Rows, lower_keys, rows_of
 from skillforge.core.protocols import Message
 
 EXPECTED = "expected `messages` with `role` and `content`, or `conversations` with `from` and `value`"
@@ -64,13 +64,13 @@ def _chat(row: Any, where: str) -> Chat:
     turns = _last_branch(fields, where) if "mapping" in fields else _first(fields, _CHAT_LISTS)
     if not isinstance(turns, list):
         raise InputError(f"{where}: {EXPECTED}.")
-    said = []
+    said, began = [], _first(fields, _TIMES)
     for number, turn in enumerate(map(_lowered, turns), start=1):
-        if not _is_turn(turn):
+        if not isinstance(role := _role(turn), str):
             raise InputError(f"{where}, turn {number}: has no `role` or `from`.")
-        role = _role(turn).strip().lower()
+        role = role.strip().lower()
         text = text_of({"content": turn.get("content") or turn.get("value") or turn.get("text")})
-        time = _first(turn, _TIMES) or _first(fields, _TIMES)
+        time = _first(turn, _TIMES) or began
         said.append(Said(_ROLES.get(role, role), text, _label(turn.get("name")), time))
     return Chat(where, _label(fields.get("id")), tuple(said))
 
@@ -92,7 +92,7 @@ def _last_branch(chat: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
 
 
 def _lowered(record: Any) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    return lower_keys(record) if isinstance(record, dict) else {}
 
 
 def _first(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:

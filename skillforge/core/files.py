@@ -93,6 +93,11 @@ def rows_of(data: Any, path: Path) -> Rows:
     return [(f"{path}, item {number}", row) for number, row in enumerate(data, start=1)]
 
 
+def lower_keys(row: Any) -> Any:
+    """Field names count in any letter case. What is not a mapping comes back as it is."""
+    return {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
+
+
 class _Loader(yaml.CSafeLoader):
     """Refuses a repeated key, whose first value YAML would silently drop."""
 

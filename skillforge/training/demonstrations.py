@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from skillforge.core.config import validate
 from skillforge.core.errors import InputError
-from skillforge.core.files import read_rows
+from skillforge.core.files import lower_keys, read_rows
 from skillforge.core.types import Episode, Task, ToolCall
 from skillforge.rollout.agents import ScriptAgent
 from skillforge.rollout.parsing import record_action
@@ -46,7 +46,7 @@ def read_demonstrations(path: Path, train_tasks: Sequence[Task]) -> list[Script]
     tasks = {task.id: task for task in train_tasks}
     scripts = []
     for where, data in read_rows(path):
-        row = validate(_Row, _lower_keys(data), where)
+        row = validate(_Row, lower_keys(data), where)
         if row.task.strip() not in tasks:
             raise InputError(f"{where}: task: {row.task} is not a training task.")
         if row.replies and len(row.replies) != len(row.actions):
@@ -56,10 +56,6 @@ def read_demonstrations(path: Path, train_tasks: Sequence[Task]) -> list[Script]
     if not scripts:
         raise InputError(f"{path}: holds no demonstrations.")
     return scripts
-
-
-def _lower_keys(row: Any) -> Any:
-    return {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
 
 
 def demonstrate(job: Job) -> list[Rollout]:
