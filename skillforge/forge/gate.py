@@ -34,7 +34,7 @@ def refusal(
 
 def _covers(other: Skill, child: Skill) -> bool:
     """The same advice is news to a task type that has not had it."""
-    return not other.scope or (bool(child.scope) and set(child.scope) <= set(other.scope))
+    return not other.scope or (bool(child.scope) and all(map(other.fits, child.scope)))
 
 
 def _nearly_equal(old: list[str], new: list[str]) -> bool:

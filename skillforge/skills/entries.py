@@ -77,6 +77,11 @@ class _Entry(BaseModel):
     def _any_case(cls, state: Any) -> Any:
         return state.strip().lower() if isinstance(state, str) else state
 
+    @field_validator("scope")
+    @classmethod
+    def _general_is_empty(cls, scope: tuple[str, ...]) -> tuple[str, ...]:
+        return () if GENERAL & set(map(str.lower, scope)) else scope
+
     @field_validator("principle")
     @classmethod
     def _plain_line_ends(cls, text: str) -> str:
@@ -130,8 +135,7 @@ def skill_from_entry(entry: Any, where: str) -> Skill:
             if field not in FIELDS and (meant := difflib.get_close_matches(field, FIELDS, 1, 0.8)):
                 log.warning("%s: %r is not a field of a skill. Did you mean %s?", where, key, meant[0])
     skill = make_skill(fields, where, extra)
-    scope = tuple(dict.fromkeys(task_type.lower() for task_type in skill.scope))
-    return replace(skill, scope=() if GENERAL & set(scope) else scope)
+    return replace(skill, scope=tuple(dict.fromkeys(map(str.lower, skill.scope))))
 
 
 def slug(name: str, limit: int = 56) -> str:

@@ -19,7 +19,7 @@ class Skill:
     principle: str
     when_to_apply: str = ""
     scope: tuple[str, ...] = ()
-    """The task types that it is for. Empty means general."""
+    """The task types that it is for, in any letter case. Empty means general."""
     state: State = State.ACTIVE
     generation: int = 0
     parent: str | None = None
@@ -33,4 +33,4 @@ class Skill:
     """Fields of an imported file that we do not use, kept so that an export loses nothing."""
 
     def fits(self, task_type: str) -> bool:
-        return not self.scope or task_type in self.scope
+        return not self.scope or task_type.lower() in map(str.lower, self.scope)

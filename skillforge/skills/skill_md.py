@@ -61,7 +61,7 @@ def _parse(text: str, where: str, folder: str) -> tuple[Skill, int]:
         check_version(int(version) if str(version).isdecimal() else version, VERSION, where)
     else:
         fields |= {key: header.pop(key) for key in COMMON_KEYS if key in header}
-    description = as_text(header.pop("description", "")).strip()
+    description = as_text(header.pop("description", None) or header.pop("when_to_use", "")).strip()
     fields |= {key: value for key, value in ours.items() if key in FIELDS}
     # The full condition is stored beside a description that could not hold it. An edit of the latter wins.
     stored = as_text(fields.get("when_to_apply", description))
@@ -119,6 +119,8 @@ def format_skill_md(skill: Skill, folder: str, position: int | None = None) -> s
     ours = {key: value for key, value in skill_to_dict(skill).items() if value != _DEFAULTS[key]}
     ours = {"format": VERSION, **ours, "version": skill.version, "when_to_apply": skill.when_to_apply}
     del ours["principle"]
+    if skill.name == folder:  # A second copy would hide an edit of `name`.
+        del ours["name"]
     if description == skill.when_to_apply:
         del ours["when_to_apply"]
     # An extra whose key would be read as something else travels inside one of our values.

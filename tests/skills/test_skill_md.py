@@ -121,3 +121,7 @@ def test_no_name_leaves_the_folder_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(InputError, match="already exists"):
         write_folders([Skill("new", "new", "p"), library[0]], tmp_path)
     assert not (tmp_path / "new").exists()
+
+
+def test_when_to_use_stands_in_for_a_missing_description():
+    assert parse_skill_md("---\nname: a\nwhen_to_use: Often.\n---\nDo.", "a").when_to_apply == "Often."

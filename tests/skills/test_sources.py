@@ -125,3 +125,18 @@ def test_a_missing_path_and_an_empty_folder_are_refused(tmp_path):
         load_library(tmp_path / "absent")
     with pytest.raises(InputError, match="neither"):
         load_library(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("a.yaml", "- {name: A, principle: Do., scope: %s}"),
+        ("a.md", "---\nmetadata:\n  skillforge.scope: %s\n---\nDo."),
+    ],
+)
+@pytest.mark.parametrize("scope", ["Billing", "billing", "General"])
+def test_a_scope_fits_its_task_type_in_any_case(tmp_path, name, form, scope):
+    (tmp_path / name).write_text(form % scope)
+    [skill] = load_library(tmp_path / name)
+    assert skill.fits("Billing") and skill.fits("billing")
+    assert skill.fits("refund") == (scope == "General")
