@@ -57,12 +57,13 @@ def evolve(
             return read_json(folder.summary_file)
         checkpoint = _checkpoint(folder, config)
         workspace = Workspace(config, histories, folder.replies, embedder)
+        # Before the settings are stored, so that a mistyped embedder can be corrected.
+        workspace.embedder.embed([question.text for question in train + validation], query=True)
         folder.begin(origin, config)
         with terminal.stage("Building memories", len(train_ids) + len(validation_ids)):
             for name in train_ids | validation_ids:
                 workspace.memory(name)
                 terminal.advance(name)
-        workspace.embedder.embed([question.text for question in train + validation], query=True)
 
         scores: set[Score] = {config.score, "recall"}
         rollouts = {

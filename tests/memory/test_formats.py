@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skillforge.core.errors import InputError
-from skillforge.memory import read_histories
+from skillforge.core.times import parse_time
+from skillforge.memory import EXAMPLE, read_histories
 from skillforge.memory.config import SplitConfig
-from skillforge.memory.dates import parse_time, window_in
+from skillforge.memory.dates import window_in
 from skillforge.memory.scores import evidence_recall
 from skillforge.memory.splits import split
 from tests.support.data import shared
@@ -180,3 +181,18 @@ WORDS = ["in", "last", "31", "0", "999", "February", "years", "ago", "2023", "20
 def test_any_phrase_gives_a_window_in_order_or_none(words, today):
     window = window_in(" ".join(words), today)
     assert window is None or window[0] <= window[1]
+
+
+def shouted(value):
+    if isinstance(value, dict):
+        return {key.upper(): shouted(inner) for key, inner in value.items()}
+    return [shouted(inner) for inner in value] if isinstance(value, list) else value
+
+
+def test_field_names_count_in_any_case(tmp_path):
+    assert read(tmp_path, shouted(json.loads(EXAMPLE.read_text()))) == read_histories(EXAMPLE)
+
+
+def test_conversations_without_ids_differ_from_those_of_another_file(tmp_path):
+    ids = [read(tmp_path, [{"conversation": {"session_1": [TURN | {"text": text}]}}])[0].id for text in "aba"]
+    assert ids[0] == ids[2] != ids[1]

@@ -7,7 +7,7 @@ from skillforge.cli.main import main
 from skillforge.core.errors import InputError, ModelUnavailable
 from skillforge.memory import EXAMPLE, MemoryConfig, Retriever, evaluate, evolve, read_histories
 from skillforge.memory.evolution import Evolution
-from skillforge.memory.skill import write_skills
+from skillforge.memory.skill import read_skills, write_skills
 from tests.support.data import shared
 from tests.support.memory_fakes import skill
 from tests.support.mock_openai import error, mock_openai
@@ -58,6 +58,19 @@ def test_held_out_conversations_are_unseen_and_evaluation_changes_nothing(exampl
     assert files(tmp_path) == before
     with pytest.raises(InputError, match="did not train or validate on"):
         evaluate(example[:3], tmp_path, embedder=embedder)
+
+
+def test_a_mistyped_embedder_can_be_corrected(example, embedder, tmp_path):
+    (tmp_path / "no-model").mkdir()
+    with pytest.raises(InputError, match="Cannot load the embedder"):
+        evolve(example, tmp_path / "run", MemoryConfig(**SMALL, embedder=str(tmp_path / "no-model")))
+    assert evolve(example, tmp_path / "run", CONFIG, embedder)["skills"]
+
+
+def test_a_copied_skill_file_takes_the_name_that_it_is_given(tmp_path):
+    write_skills([skill("lexical_search", "mine")], tmp_path)
+    (tmp_path / "copy.md").write_text((tmp_path / "mine.md").read_text().replace('"mine"', "yours", 1))
+    assert [each.name for each in read_skills(tmp_path)] == ["mine", "yours"]
 
 
 def test_a_finished_run_keeps_its_edits_and_refuses_other_settings(example, embedder, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from skillforge.core.chats import begins_chats
 from skillforge.core.errors import InputError
-from skillforge.core.files import Rows, read_rows
+from skillforge.core.files import Rows, lower_keys, read_rows
 from skillforge.memory.atoms import History
 from skillforge.memory.formats import chats, locomo, longmemeval, perltqa
 from skillforge.memory.formats.rows import MAX_DATA_BYTES
@@ -31,10 +31,10 @@ def read_histories(path: Path | str) -> list[History]:
 
 def _read(rows: Rows, path: Path) -> list[History]:
     first: Any = rows[0][1]
-    keys = first.keys() if isinstance(first, dict) else set()
-    if "conversation" in keys and not isinstance(first["conversation"], list):
+    fields = lower_keys(first) if isinstance(first, dict) else {}
+    if "conversation" in fields and not isinstance(fields["conversation"], list):
         return [locomo.read(row, where, number) for number, (where, row) in enumerate(rows, start=1)]
-    if "haystack_sessions" in keys:
+    if "haystack_sessions" in fields:
         return [longmemeval.read(row, where) for where, row in rows]
     if begins_chats(first):
         return [chats.read(rows, path)]

@@ -6,7 +6,8 @@ from typing import Any
 
 from skillforge.core.config import validate
 from skillforge.core.errors import InputError
-from skillforge.memory.atoms import Atom, History, Question
+from skillforge.core.files import lower_keys
+from skillforge.memory.atoms import Atom, History, Question, digest
 from skillforge.memory.formats.rows import Row, Time
 
 logger = logging.getLogger(__name__)
@@ -43,8 +44,9 @@ class _Sample(Row):
 
 def read(row: Any, where: str, number: int) -> History:
     sample = validate(_Sample, row, where)
-    name = sample.sample_id or f"conversation-{number}"
-    atoms = _atoms(sample.conversation, where)
+    atoms = _atoms(lower_keys(sample.conversation), where)
+    # The number alone would make it the same conversation as one of another file.
+    name = sample.sample_id or f"conversation-{number}-{digest(*(atom.line for atom in atoms))[:6]}"
     ids = {_plain(atom.id): atom.id for atom in atoms}
     if len(ids) < len(atoms):
         raise InputError(f"{where}: conversation: two turns have the same dia_id.")
