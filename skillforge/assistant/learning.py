@@ -12,6 +12,7 @@ from skillforge.assistant.lessons import Lesson, Lessons
 from skillforge.assistant.redaction import redact
 from skillforge.assistant.retrieval import ALWAYS, Match, Retriever
 from skillforge.assistant.store import SHARED, Conflict, NotFound, Store
+from skillforge.core.errors import RequestRefused
 from skillforge.core.protocols import ChatModel, ChatReply
 from skillforge.llm.replies import Model, UnusableReply, parse_reply
 from skillforge.skills.entries import make_skill
@@ -121,7 +122,7 @@ class Learner:
         if len(old - set(tokenize(merged.instruction))) > len(new) + len(old) // 2:
             raise UnusableReply(f"the merged text drops most of {skill.name!r}")
         # A wish about every reply does not make a skill for one task apply everywhere.
-        tags = [tag for tag in candidate.tags if tag != ALWAYS]
+        tags = [tag for tag in candidate.tags if tag.lower() != ALWAYS]
         text = replace(
             skill,
             principle=_clean(merged.instruction),
@@ -144,11 +145,13 @@ class Learner:
             changed = skill if outcome.action in ("add", "merge") else None
             summary = f"{changed.name} {changed.version}" if changed else outcome.reason
             store.note(shelf.owner, outcome.action, skill.id if skill else None, summary)
-            self._lessons.finish(lesson, outcome.action)
+            self._lessons.finish(lesson, outcome.action, skill)
         return replace(outcome, skill=skill, path=shelf.path(changed.id) if changed else None)
 
 
 def _read(reply: ChatReply | Exception, kind: type[Model]) -> Model:
+    if isinstance(reply, RequestRefused):  # Waiting would not help, and would hold up the later lessons.
+        raise UnusableReply(str(reply))
     if isinstance(reply, Exception):
         raise reply
     return parse_reply(reply, kind)

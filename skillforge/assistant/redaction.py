@@ -8,7 +8,8 @@ _TOKEN_PREFIXES = (
     r"gsk_|xai-|npm_(?=[A-Za-z0-9]{20})|pypi-AgE|whsec_|AIza|ya29\.|SG\.|A[KS]IA(?=[A-Z0-9]{12})"
 )
 _SECRET_NAME = (
-    r"pass(?:word|wd|phrase|code)|secret|token|(?:api|access|private|secret)[ _-]?key|pin|密码|密钥"
+    r"pass(?:word|wd|phrase|code)|secret|token|(?:api|access|private|secret)[ _-]?key|密码|密钥|"
+    r"(?<![a-z])pin|pwd(?!\W{1,3}[/~$])"  # PWD is also the shell's folder.
 )
 
 
@@ -19,7 +20,7 @@ def _named_secret(match: re.Match[str]) -> str:
         return match[0]
     assigned, quoted = bool(set(link) & set(":=：")), value[0] in "\"'`"
     plain_word = re.fullmatch(r"[^\W\d_]?[a-z-]+", value) and not quoted
-    if name.startswith(("pass", "pin", "密")):
+    if name.startswith(("pass", "pwd", "pin", "密")):
         secret = not plain_word or (assigned and name != "pin")
     else:
         secret = len(value) >= 8 and (not plain_word or len(value) >= 16) and not value.isdecimal()
@@ -47,15 +48,19 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"(?a)(?<![\w-])(?:{_TOKEN_PREFIXES})[\w-]{{8,}}(?:\.[\w-]{{8,}})*", "[secret]"),
     (r"\b(Bearer|Basic) (?=[\w.~+/=-]{0,200}[\d=])[\w.~+/=-]{12,}", r"\1 [secret]"),
     (
-        rf"(?i)(?<![a-z])(?P<name>{_SECRET_NAME})(?P<link>[\"']?[ \t]{{0,3}}[:=：是][ \t]{{0,3}}| is:? )"
+        rf"(?i)(?P<name>{_SECRET_NAME})"
+        r"""(?P<link>["'*]{0,2}[ \t]{0,3}[:=：是]\*{0,2}[ \t]{0,3}| is:? )"""
         r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'|[^\s,;，。]{1,500})""",
         _named_secret,
     ),
     (r"(?a)[\w+/-]{24,}={0,2}", _random_looking),
-    (r"(?<![\d.,-])(?:[2-6]\d{3}([ -]?)\d{4}\1\d{4}\1\d{4}|3[47]\d\d[ -]?\d{6}[ -]?\d{5})(?![\d-])", _card),
+    (
+        r"(?<![\d-])(?<!\d\.)(?:[2-6]\d{3}([ -]?)\d{4}\1\d{4}\1\d{4}|3[47]\d\d[ -]?\d{6}[ -]?\d{5})(?![\d-])",
+        _card,
+    ),
     (r"(?<![\d-])\d{3}-\d\d-\d{4}(?![\d-])", "[id number]"),
     (r"(?<![\w+)])\+\d{1,3}[ -]?\(?\d{1,4}\)?(?:[ -]?\d){7,10}(?![\d])|\(\d{3}\) ?\d{3}-\d{4}\b", "[phone]"),
-    (r"(?<![\d-])[2-9]\d\d-\d{3}-\d{4}(?![\d-])", "[phone]"),
+    (r"(?<![\d-])(?<!\d\.)(?:\+1\.)?[2-9]\d\d([.-])\d{3}\1\d{4}(?![\d-]|\.\d)", "[phone]"),
 ]
 
 

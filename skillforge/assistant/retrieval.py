@@ -28,7 +28,7 @@ class Match:
 
 
 def search_text(skill: Skill) -> str:
-    tags = [tag for tag in skill.tags if tag != ALWAYS]
+    tags = [tag for tag in skill.tags if tag.lower() != ALWAYS]
     parts = skill.name, skill.when_to_apply, *skill.triggers, *tags, skill.principle[:INDEXED_CHARS]
     return "\n".join(part for part in parts if part)[:INDEXED_CHARS]
 
@@ -80,7 +80,7 @@ class Retriever:
             skill = view.skills[position]
             if skill.state is State.RETIRED:
                 continue
-            if ALWAYS in skill.tags and len(standing) < MAX_ALWAYS:
+            if ALWAYS in map(str.lower, skill.tags) and len(standing) < MAX_ALWAYS:
                 standing.append(position)
             elif len(relevant) < config.top_k and scores[position] >= config.threshold:
                 relevant.append(position)

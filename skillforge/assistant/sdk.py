@@ -59,7 +59,7 @@ class Assistant:
         self.store = Store(store)
         self._vectors = VectorCache(self.store.folder / "vectors.sqlite3", self.embedder)
         self.retriever = Retriever(self.store, self._vectors, config.retrieval)
-        self.lessons = Lessons(self.store.database, config.learning.turn_chars)
+        self.lessons = Lessons(self.store, config.learning.turn_chars)
         self.learner = Learner(self.store, self.lessons, self.retriever, self.models, config.learning)
         # Each step of a tool loop repeats the user's turns.
         self._rewrite = lru_cache(256)(self._rewrite_query)
@@ -112,7 +112,8 @@ class Assistant:
 
     def learn(self, messages: str | Sequence[Message], user: str | None = DEFAULT_USER) -> list[Outcome]:
         """Learn from the turns of this chat that are new. With `user=None`, into the shared store."""
-        return _logged(self.learner.learn(self.lessons.unlearned(user, user_turns(_as_messages(messages)))))
+        lessons = self.lessons.of_live_chat(user, user_turns(_as_messages(messages)))
+        return _logged(self.learner.learn(lessons))
 
     def feedback(self, reply_id: str, good: bool, user: str = DEFAULT_USER) -> list[Skill]:
         return feedback.rate(self.store, user, reply_id, bool(good), self.config.lifecycle.for_forge())

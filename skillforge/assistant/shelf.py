@@ -142,11 +142,12 @@ class Shelf:
             # Missing folders go first, so that a renamed one finds its id free.
             for name in sorted(touched, key=lambda name: (name in found, name)):
                 self._take_in(name)
-            for name in self._unwritten():
+            written = self._unwritten()
+            for name in written:
                 self._write_out(name)
-                touched.add(name)
-            self._reload(touched)
-            self._seen = found
+            self._reload(touched | written)
+            # The scan came before these writes, and would hide the removal of a new folder.
+            self._seen = found | dict.fromkeys(written, ())
 
     def _scan(self) -> dict[str, tuple[int, ...]]:
         found: dict[str, tuple[int, ...]] = {}
@@ -155,7 +156,9 @@ class Shelf:
                 try:
                     status = os.lstat(f"{entry.path}/{FILE_NAME}")
                 except OSError:
-                    continue
+                    if not (misspelt := _in_another_case(Path(entry.path))):
+                        continue
+                    status = misspelt.lstat()
                 if not entry.name.startswith("."):
                     found[entry.name] = status.st_mtime_ns, status.st_size, status.st_ino
         return found
@@ -172,6 +175,8 @@ class Shelf:
         current = decode(row["skill"]) if row else None
         known_problem = self.problems.pop(name, None)
         try:
+            if not os.path.lexists(path) and (misspelt := _in_another_case(path.parent)):
+                misspelt.rename(path)
             if path.is_symlink() or path.parent.is_symlink():
                 raise InputError(f"{path}: is a link, which could lead out of the store. Copy it in.")
             if not path.exists():
@@ -179,7 +184,11 @@ class Shelf:
                     self.put(current, None, deleted=True)
                 return
             text = read_text(path, MAX_BYTES)
-            if row and current and (_digest(text) == row["digest"] or text == format_skill_md(current, name)):
+            put_back = row and row["deleted"] and not row["unwritten"]
+            ours = (
+                row and current and (_digest(text) == row["digest"] or text == format_skill_md(current, name))
+            )
+            if ours and not put_back:
                 return
             edited = parse_skill_md(text, str(path), name)
         except InputError as error:
@@ -234,6 +243,10 @@ class Shelf:
                 self._ids[name], skills[row["id"]] = row["id"], decode(row["skill"])
         if skills != self.skills:
             self.skills = dict(sorted(skills.items()))
+
+
+def _in_another_case(folder: Path) -> Path | None:
+    return None if folder.is_symlink() else next(folder.glob("[sS][kK][iI][lL][lL].[mM][dD]"), None)
 
 
 def _digest(text: str) -> str:

@@ -24,7 +24,7 @@ MAX_USER_CHARS = 256
 TABLES = f"""{shelf.TABLES};
 CREATE TABLE IF NOT EXISTS events (number INTEGER PRIMARY KEY, owner, time, kind, id, summary);
 CREATE INDEX IF NOT EXISTS events_by_owner ON events (owner, number);
-CREATE TABLE IF NOT EXISTS lessons (key PRIMARY KEY, user, lesson, outcome, tries, due);
+CREATE TABLE IF NOT EXISTS lessons (key PRIMARY KEY, user, lesson, outcome, tries, due, skill, version);
 CREATE INDEX IF NOT EXISTS lessons_waiting ON lessons (due) WHERE outcome IS NULL;
 CREATE TABLE IF NOT EXISTS replies (id PRIMARY KEY, owner, time, shown, good);
 CREATE INDEX IF NOT EXISTS replies_by_time ON replies (time)

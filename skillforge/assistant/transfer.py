@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from skillforge.core.errors import InputError
 from skillforge.core.files import MAX_FILE_BYTES, MEGABYTE
+from skillforge.skills.entries import slug
 from skillforge.skills.library import Library
 from skillforge.skills.skill_md import FILE_NAME, MAX_BYTES, format_folders, parse_folders
 from skillforge.skills.sources import SUFFIXES, load_library
@@ -22,14 +23,14 @@ def to_zip(library: Library) -> bytes:
 
 
 def from_upload(name: str, content: bytes) -> Library:
-    """No name from the upload becomes a path: only its suffix is used, and an archive is read in memory."""
+    """The name reaches a path only as a slug, which names a nameless skill. An archive is read in memory."""
     suffix = PurePosixPath(name).suffix.lower()
     if suffix in (".zip", ".skill"):
         return _from_zip(name, content)
     if suffix not in SUFFIXES:
         raise InputError(f"{name}: skills are read from a file ending in .zip, {', '.join(SUFFIXES)}.")
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "imported", f"upload{suffix}")
+        path = Path(scratch, slug(PurePosixPath(name).stem), f"upload{suffix}")
         path.parent.mkdir()
         path.write_bytes(content)
         try:

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         print(*(f"{row[column]:>8}" for column in COLUMNS), "", printable(file))
     print(f"{skills} skills in {folder}")
     if any(row["failed"] for row in counts.values()):
-        print("The model's reply was unusable for some chats. Running this again tries those anew.")
+        print("The model refused some chats, or its reply was unusable. Running this again tries those anew.")
     return {"files": counts, "skills": skills, "folder": str(folder)}
 
 
@@ -70,7 +70,7 @@ def _learn(
     counts = Counter(chats=len(chats))
     size = assistant.config.role("extract").concurrency
     for start in range(0, len(chats), size):
-        batch = [assistant.lessons.unlearned(user, turns) for turns in chats[start : start + size]]
+        batch = [assistant.lessons.of_export(user, turns) for turns in chats[start : start + size]]
         counts["skipped"] += batch.count([])
         outcomes = assistant.learner.learn([lesson for lessons in batch for lesson in lessons])
         for lessons in batch:

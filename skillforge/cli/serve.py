@@ -4,7 +4,10 @@ import argparse
 import logging
 import os
 import socket
+import threading
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from skillforge.core.errors import InputError, ModelUnavailable
 
@@ -59,6 +62,11 @@ def run(args: argparse.Namespace) -> None:
                 assistant.retrieve("ready", user)
         except ModelUnavailable as error:
             log.warning("Chats will go without skills until this is mended: %s", error)
+        if config.learning.enabled:
+            learners = {
+                assistant.models[role] for role in ("extract", "judge", "merge") if config.role(role).base_url
+            }
+            threading.Thread(target=_warn_of_faults, args=(learners,), daemon=True).start()
         listener.listen(2048)
         host = f"[{args.host}]" if ":" in args.host else args.host
         address = f"http://{host}:{listener.getsockname()[1]}"
@@ -71,6 +79,15 @@ def run(args: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             # All is committed. A normal exit would abort if the learner's thread is inside torch.
             os._exit(130)
+
+
+def _warn_of_faults(models: Iterable[Any]) -> None:
+    """Only a warning, since chats may work with the client's key, or once the server is up."""
+    for model in models:
+        try:
+            model.check()
+        except InputError as error:
+            log.warning("Nothing can be learned until this is mended: %s", error)
 
 
 def _bind(host: str, port: int) -> socket.socket:

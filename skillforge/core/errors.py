@@ -19,5 +19,9 @@ class ModelUnavailable(SkillForgeError):
     """A chat model gave no reply at all, even after retries."""
 
 
+class RequestRefused(ModelUnavailable):
+    """The model is there, but will not take this request: it is too long, say, or was filtered."""
+
+
 class RunStopped(SkillForgeError):
     """A fault persisted, and going on would waste the run."""

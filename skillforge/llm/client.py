@@ -10,7 +10,7 @@ from typing import Any
 import openai
 
 from skillforge.core.config import unknown
-from skillforge.core.errors import InputError, ModelUnavailable
+from skillforge.core.errors import InputError, ModelUnavailable, RequestRefused
 from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.core.types import ToolCall
 from skillforge.llm.config import ChatConfig
@@ -77,6 +77,8 @@ class OpenAIChat:
                     return
                 try:
                     answers[index] = reply = self._answer(request)
+                except REFUSALS as error:
+                    answers[index] = RequestRefused(self._describe(error))
                 except Exception as error:
                     answers[index] = ModelUnavailable(self._describe(error))
                 else:

@@ -12,7 +12,7 @@ import transformers
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from skillforge.core.errors import InputError, ModelUnavailable
+from skillforge.core.errors import InputError, RequestRefused
 from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.core.seeding import keyed_rng
 from skillforge.llm.config import ChatConfig
@@ -69,8 +69,8 @@ class Decoder:
         for index, request in enumerate(requests):
             try:
                 writers[index] = self._writer(request)
-            except (ModelUnavailable, TemplateError, TypeError, ValueError, IndexError) as error:
-                answers[index] = ModelUnavailable(f"{self._config.model}: {error}")
+            except (RequestRefused, TemplateError, TypeError, ValueError, IndexError) as error:
+                answers[index] = RequestRefused(f"{self._config.model}: {error}")
         by_length = sorted(writers, key=lambda index: len(writers[index].prompt))
         size = self._config.concurrency if self._batched else 1
         for start in range(0, len(by_length), size):
@@ -98,7 +98,7 @@ class Decoder:
         config, prompt = self._config, self._prompt(request)
         room = self._context - len(prompt)
         if room <= 0:
-            raise ModelUnavailable(
+            raise RequestRefused(
                 f"the prompt has {len(prompt)} tokens, and the context holds {self._context}"
             )
         limit = min(request.max_tokens or config.max_tokens, config.max_tokens, room)

@@ -89,3 +89,41 @@ def test_a_run_goes_on_where_an_outage_stopped_it(tmp_path, upstream, capsys):
     [counts] = learn(tmp_path / "chats.json", tmp_path / "store", upstream, capsys)["files"].values()
     assert counts == {"chats": 4, "add": 0, "merge": 1, "discard": 1, "failed": 0, "skipped": 2}
     assert_all_valid(tmp_path / "store")
+
+
+def test_a_refused_part_of_a_chat_stops_nothing_and_is_tried_again(tmp_path, upstream, capsys):
+    chats = [say("For poems, always rhyme.", *"a" * 14), say("For recipes, always weigh.")]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    upstream.script = lambda body: error(400) if "rhyme" in body["messages"][-1]["content"] else tutor(body)
+    [counts] = learn(tmp_path / "chats.json", tmp_path / "store", upstream, capsys)["files"].values()
+    assert counts == {"chats": 2, "add": 1, "merge": 0, "discard": 1, "failed": 1, "skipped": 0}
+    upstream.script = tutor
+    for added in (1, 0):
+        [counts] = learn(tmp_path / "chats.json", tmp_path / "store", upstream, capsys)["files"].values()
+        assert counts == {
+            "chats": 2,
+            "add": added,
+            "merge": 0,
+            "discard": 0,
+            "failed": 0,
+            "skipped": 2 - added,
+        }
+
+
+@pytest.mark.parametrize(
+    ("times", "first", "warning"),
+    [
+        ((1715949045.5, 1684326645), "old", ""),
+        (("17 May 2024", "2023-05-17T12:00:00Z"), "old", ""),
+        ((None, None), "new", ""),
+        ((1715949045, None), "new", "item 2: it has no time"),
+        (("01/02/2024", "01/02/2023"), "new", "day or the month first"),
+    ],
+)
+def test_chats_are_learned_oldest_first(tmp_path, caplog, times, first, warning):
+    chats = [
+        {"create_time": time, "messages": say(text)} for time, text in zip(times, ("new", "old"), strict=True)
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(chats))
+    assert read_chats(tmp_path / "a.json")[0] == [first]
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)

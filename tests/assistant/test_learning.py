@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -26,13 +27,29 @@ def test_a_wish_is_added_refined_and_not_learned_twice(assistant, caplog):
     caplog.set_level("INFO", "skillforge")
     turns = [WISH, REFINEMENT, WISH, "What time is it?", REFINEMENT + " "]
     outcomes = [assistant.learn(turn) for turn in turns]
-    assert list(map(actions, outcomes)) == [["add"], ["merge"], [], ["discard"], []]
+    assert list(map(actions, outcomes)) == [["add"], ["merge"], ["discard"], ["discard"], []]
     [skill] = assistant.store.library()
     assert (skill.version, skill.principle) == ("0.1.1", "use the imperative. name tickets.")
     assert f"for 'writing commit messages': {outcomes[0][0].path}" in caplog.text
     assert actions(assistant.learn(say("Hello", WISH))) == ["discard"]
     assert skill.principle in assistant.chat(ASK_COMMIT).text
     assert assistant.chat("Where is Lima?").text == assistant.chat(ASK_COMMIT, "bob").text == "No skills."
+
+
+def test_a_wish_said_again_counts_anew_once_its_skill_is_gone_or_changed(assistant):
+    [added] = assistant.learn(WISH)
+    assert assistant.learn(WISH) == []
+    assistant.store.edit("default", replace(added.skill, principle="use the past."))
+    assert [actions(assistant.learn(WISH)) for _ in range(2)] == [["merge"], []]
+    assistant.store.delete("default", added.skill.id)
+    assistant.lessons.enqueue("default", [WISH])
+    assert actions(assistant.learner.learn([assistant.lessons.next_due()])) == ["add"]
+
+
+def test_a_folder_removed_just_after_it_was_learned_is_noticed(assistant):
+    [added] = assistant.learn(WISH)
+    shutil.rmtree(added.path.parent)
+    assert not assistant.store.library()
 
 
 def test_only_the_users_new_turns_are_learned_from_and_no_secret_is_stored(assistant, upstream):
@@ -55,6 +72,8 @@ def test_a_wish_in_the_middle_of_a_long_chat_is_read(assistant):
     ("role", "reply", "action"),
     [
         ("extract", "I cannot.", "failed"),
+        ("extract", error(400, "maximum context length exceeded"), "failed"),
+        ("merge", error(400, "content filter"), "failed"),
         ("extract", {"instruction": "Put SQL keywords in capitals.", "kind": "preference"}, "discard"),
         ("judge", {"action": "discard", "number": 7}, "discard"),
         ("merge", {"instruction": "Use no greeting.", "when": ""}, "failed"),
@@ -118,6 +137,11 @@ def test_a_preference_about_every_reply_is_shown_beside_the_best_match(assistant
     assistant.learn("For everything, always spell the British way.")
     assistant.store.add("default", COMMITS)
     assert [match.skill.name for match in assistant.retrieve(ASK_COMMIT)] == ["everything", COMMITS.name]
+
+
+def test_the_always_tag_counts_in_any_case(assistant):
+    assistant.store.add("default", replace(COMMITS, tags=("Always",)))
+    assert assistant.retrieve("Where is Lima?")
 
 
 def test_vectors_are_computed_once_for_each_text(assistant, upstream, monkeypatch):

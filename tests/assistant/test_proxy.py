@@ -1,6 +1,7 @@
 import gzip
 import json
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -170,10 +171,13 @@ def test_sigkill_during_learning_loses_no_skill_version_or_feedback(tmp_path, up
             return tutor(body)
 
         upstream.script = script
-        with serve_command(tmp_path, *words_for(upstream)) as address, httpx.Client(base_url=address) as web:
+        with (
+            serve_command(tmp_path, *words_for(upstream)) as address,
+            httpx.Client(base_url=address, timeout=60) as web,
+        ):
             for _ in range(3):
                 accepted.append(next(rules))
-                web.post(CHAT, json=asking(f"For writing poems, always {accepted[-1]}"), timeout=60)
+                web.post(CHAT, json=asking(f"For writing poems, always {accepted[-1]}"))
             reply = web.post(CHAT, json=asking(ASK_COMMIT)).headers["X-SkillForge-Reply"]
             web.post("/api/feedback", json={"reply": reply, "good": True}).raise_for_status()
             go_on.set()
@@ -189,13 +193,27 @@ def test_sigkill_during_learning_loses_no_skill_version_or_feedback(tmp_path, up
     assert_all_valid(tmp_path)
 
 
+def test_serve_warns_at_the_start_if_learning_has_no_key(tmp_path):
+    with mock_openai(tutor, key="only-the-client-has-it") as upstream:
+        command = [sys.executable, "-m", "skillforge", "serve", "--store", tmp_path, "--port", "0"]
+        with (
+            (tmp_path / "log").open("w") as log,
+            subprocess.Popen([*command, *words_for(upstream)], stdout=log, stderr=log) as server,
+        ):
+            try:
+                warning = "Nothing can be learned until this is mended: The key in OPENAI_API_KEY is not set"
+                eventually(lambda: warning in " ".join((tmp_path / "log").read_text().split()))
+            finally:
+                server.kill()
+
+
 def test_ctrl_c_ends_the_server_with_a_lesson_in_hand(tmp_path, upstream):
     upstream.script = lambda body: tutor(body) if role_of(body) == "chat" else Response(delay=60)
     port = free_port()
     command = [sys.executable, "-m", "skillforge", "serve", "--store", tmp_path, "--port", port]
     with listening([*command, *words_for(upstream)], port, preexec_fn=hear_ctrl_c) as server:
         httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=asking("hi"), timeout=60)
-        eventually(lambda: len(upstream.requests) == 2)
+        eventually(lambda: "extract" in map(role_of, upstream.requests))
         server.send_signal(signal.SIGINT)
         assert server.wait(30) == 130
     assert Assistant(tmp_path, settings_for(upstream)).lessons.waiting("default") == 1

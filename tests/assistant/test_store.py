@@ -88,6 +88,20 @@ def test_folders_may_be_copied_renamed_and_removed(store, file):
     assert store.restore("ann", ID, "0.1.0").principle == COMMITS.principle
 
 
+def test_a_folder_that_is_taken_away_and_put_back_returns(store, file, tmp_path):
+    file.parent.rename(tmp_path / "bin")
+    assert not store.library("ann")
+    (tmp_path / "bin").rename(file.parent)
+    assert store.get("ann", ID).version == Store(store.folder).get("ann", ID).version == "0.1.0"
+
+
+def test_a_file_name_in_another_case_is_taken_in(store, file):
+    (file.parents[1] / "mail").mkdir()
+    (file.parents[1] / "mail" / "skill.md").write_text("Be brief.")
+    assert store.get("ann", "mail").principle == "Be brief."
+    assert_all_valid(store.folder)
+
+
 def test_a_change_that_never_reached_its_file_is_written_at_the_next_start(store, file, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(shelf, "write_text", lambda *arguments: 1 / 0)

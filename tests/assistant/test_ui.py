@@ -96,3 +96,8 @@ def test_with_keys_the_page_asks_for_one(keyed, page):
 def test_a_bad_upload_is_refused_under_its_own_name(name, cause):
     with pytest.raises(InputError, match=f"^{name}: .*{cause}"):
         from_upload(name, b"text")
+
+
+def test_a_nameless_upload_is_named_after_its_file():
+    names = [skill.id for name in ("SQL style.md", "../mail.md") for skill in from_upload(name, b"Be brief.")]
+    assert names == ["sql-style", "mail"]
