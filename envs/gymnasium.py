@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -11,7 +10,6 @@ from pydantic import PositiveInt
 from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import EnvironmentFault, InputError
-from skillforge.core.files import parse_json
 from skillforge.core.types import Step, Task
 
 _SUCCESS_KEYS = ("is_success", "success", "won")
@@ -30,7 +28,7 @@ class GymnasiumText(Environment):
         held_out_tasks: PositiveInt = 100,
     ) -> None:
         try:
-            self._game = gymnasium.make(id, disable_env_checker=True, **_typed(arguments or {}))
+            self._game = gymnasium.make(id, disable_env_checker=True, **(arguments or {}))
         except (gymnasium.error.Error, ModuleNotFoundError) as error:
             raise InputError(f"env.id={id}: {error}") from error
         self._goal = goal
@@ -82,16 +80,6 @@ class GymnasiumText(Environment):
 
     def close(self) -> None:
         self._game.close()
-
-
-def _typed(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The command line gives text, and to the environment the text `false` would be true."""
-    typed = dict(arguments)
-    for key, value in arguments.items():
-        if isinstance(value, str):
-            with suppress(InputError):
-                typed[key] = parse_json(value.lower() if value in ("True", "False") else value, key)
-    return typed
 
 
 def _action_numbers(space: object, names: Sequence[str], game_id: str) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Any
 from skillforge.core.errors import InputError
 from skillforge.core.files import Rows, lower_keys, rows_of
 from skillforge.core.protocols import Message
+from skillforge.core.text import well_formed
 
 EXPECTED = "expected `messages` with `role` and `content`, or `conversations` with `from` and `value`"
 _TURN_LISTS = ("messages", "conversations", "conversation", "chat_messages", "items")
@@ -38,7 +39,7 @@ def text_of(message: Message) -> str:
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
         content = "\n".join(part for part in parts if isinstance(part, str))
-    return content.encode(errors="replace").decode().strip() if isinstance(content, str) else ""
+    return well_formed(content).strip() if isinstance(content, str) else ""
 
 
 def begins_chats(first_row: Any) -> bool:

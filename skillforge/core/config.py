@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from skillforge.core.errors import InputError
-from skillforge.core.files import parse_yaml, read_yaml
+from skillforge.core.files import parse_json, parse_yaml, read_yaml
 
 
 class Section(BaseModel):
@@ -30,6 +31,9 @@ class Section(BaseModel):
 
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_PASSED_ON = frozenset({"template_options", "extra_body", "arguments"})
+"""Sections that go to other code, with no field to read them. There the text `false` would be true."""
 
 
 def load_config(kind: type[Model], path: Path | None, overrides: Sequence[str] = ()) -> Model:
@@ -58,7 +62,7 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Sequence[str]) -> di
                 raise InputError(f"{dotted}: {section} is a value, not a section.")
             target[section] = dict(inner)
             target = target[section]
-        target[key] = _override_value(text, dotted)
+        target[key] = _override_value(text, dotted, typed=_PASSED_ON.isdisjoint(sections))
     return merged
 
 
@@ -66,9 +70,12 @@ def overridden_keys(overrides: Sequence[str]) -> frozenset[str]:
     return frozenset(override.partition("=")[0].strip() for override in overrides)
 
 
-def _override_value(text: str, key: str) -> Any:
+def _override_value(text: str, key: str, *, typed: bool) -> Any:
     if text.lstrip().startswith(("[", "{")):
         return parse_yaml(text, key)
+    if not typed:
+        with suppress(InputError):
+            return parse_json(text.lower() if text in ("True", "False") else text, key)
     # Other values stay text, for the field's type to read: `output_dir=007` is not the number 7.
     return None if text.strip() in ("null", "~") else text
 

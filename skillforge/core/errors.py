@@ -25,3 +25,7 @@ class RequestRefused(ModelUnavailable):
 
 class RunStopped(SkillForgeError):
     """A fault persisted, and going on would waste the run."""
+
+
+class EpisodesKeepFailing(RunStopped):
+    """Raised on every process, before anything is learned from the episodes, so a checkpoint may follow."""

@@ -115,7 +115,7 @@ class Ranking:
                 chosen += draw(rng, places, self._doubt[places], tested, chosen)
                 chosen, tested = self._with_rivals(rng, task, chosen, tested)
             chosen += draw(rng, places, relevance * self._merit[places], size, chosen)
-        if not split:
+        if not split or not chosen:
             return [Assignment(self._in_prompt_order(chosen))] * episodes
 
         # What both arms see comes first, so that they share it.

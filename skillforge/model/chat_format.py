@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from skillforge.core.protocols import Message
+from skillforge.core.text import well_formed
 from skillforge.core.types import ToolCall
 from skillforge.llm.replies import json_objects
 from skillforge.model.constraints import ActionTrie
@@ -117,7 +118,7 @@ class ChatFormat:
         )
 
     def _encode(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return tuple(self.tokenizer.encode(well_formed(text), add_special_tokens=False, verbose=False))
 
 
 def _as_functions(tools: Tools) -> list[Any]:

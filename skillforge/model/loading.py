@@ -9,7 +9,7 @@ import transformers
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from skillforge.core.errors import InputError
 from skillforge.model.config import ModelConfig
@@ -17,7 +17,9 @@ from skillforge.model.config import ModelConfig
 
 def load_tokenizer(name: str) -> Any:
     with _loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(_adapter_base(name) or name, trust_remote_code=False)
+        base = _adapter_base(name)
+        source = base if base and not _has_tokenizer(name) else name
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.chat_template:
         raise InputError(f"model.name={name}: has no chat template. Choose an instruction-tuned model.")
     return tokenizer
@@ -59,6 +61,13 @@ def _adapter_base(name: str) -> str | None:
     return (
         PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
     )
+
+
+def _has_tokenizer(name: str) -> bool:
+    try:
+        return cached_file(name, "tokenizer_config.json") is not None
+    except OSError:
+        return False
 
 
 @contextmanager

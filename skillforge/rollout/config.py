@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from skillforge.core.config import Section
 
@@ -28,3 +28,11 @@ class RolloutConfig(Section):
     """Play a batch in two halves, so that one samples while the other's environments step."""
     retries: int = Field(default=2, ge=0)
     """Further tries for an episode that meets a fault."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _think_follows_the_template(cls, data: Any) -> Any:
+        """With thinking off, the template closes the think block itself, so no reply has one."""
+        options = data.get("template_options") if isinstance(data, dict) else None
+        off = isinstance(options, dict) and options.get("enable_thinking") is False
+        return {"think": False} | data if off else data

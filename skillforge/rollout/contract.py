@@ -73,14 +73,14 @@ def read_splits(environment: Environment) -> tuple[dict[str, Sequence[Task]], li
         except (InputError, EnvironmentFault) as error:
             problems.append(f"tasks({split!r}) failed. {error}")
             continue
-        if problem := _task_list_problem(tasks):
+        if problem := task_list_problem(tasks):
             problems.append(f"tasks({split!r}) {problem}.")
         else:
             splits[split] = tasks
     return splits, problems
 
 
-def _task_list_problem(tasks: Any) -> str | None:
+def task_list_problem(tasks: Any) -> str | None:
     if not _is_list_of(tasks, Task):
         return "must return a list of Task"
     if not tasks:

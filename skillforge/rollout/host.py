@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 from skillforge.core.environment import Environment
 from skillforge.core.errors import EnvironmentFault
 from skillforge.core.seeding import keyed_seed
+from skillforge.core.text import well_formed
 from skillforge.core.types import Step, Task
 from skillforge.rollout.environments import EnvConfig, describe_error, environment_factory
 
@@ -81,7 +82,7 @@ def _checked(step: object) -> dict[str, Any]:
         if flag not in (True, False):
             raise EnvironmentFault(f"Step.{name} must be True or False, and is {flag!r:.40}")
     return {
-        "observation": step.observation,
+        "observation": well_formed(step.observation),
         "reward": float(step.reward),
         "done": bool(step.done),
         "success": bool(step.success),

@@ -9,6 +9,7 @@ from typing import Any
 import jsonschema
 
 from skillforge.core.config import unknown
+from skillforge.core.text import well_formed
 from skillforge.core.types import Step, ToolCall
 from skillforge.rollout.config import RolloutConfig
 
@@ -53,7 +54,7 @@ def call_problem(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str | No
 
 
 def record_action(action: str | ToolCall) -> str:
-    return action if isinstance(action, str) else json.dumps(asdict(action), ensure_ascii=False)
+    return well_formed(action if isinstance(action, str) else json.dumps(asdict(action), ensure_ascii=False))
 
 
 def recorded_call(action: str) -> ToolCall | None:

@@ -1,5 +1,6 @@
 """Many episodes at once, each in a slot, kept apart from the trainer by worker processes."""
 
+import logging
 import sys
 import threading
 import time
@@ -14,6 +15,8 @@ from skillforge.core.types import Step, Task, ToolCall
 from skillforge.rollout.environments import EnvConfig
 from skillforge.rollout.host import Host, Request
 from skillforge.rollout.worker import WorkerProcess
+
+log = logging.getLogger(__name__)
 
 Outcomes = dict[int, Step | EnvironmentFault]
 
@@ -182,6 +185,8 @@ class _WorkerLane(_Lane):
     ) -> dict[int, Any]:
         """The first request with no outcome took the worker down."""
         lost = EpisodeLost(f"lost with its worker, where another episode's {cause}")
+        if not self._closed:
+            log.warning("An environment's worker is replaced: %s", cause)
         self._drop_worker(lost)
         culprit = requests[len(outcomes)]
         if culprit[0] != "reset":

@@ -16,6 +16,8 @@ from skillforge.rollout.pool import EnvPool, EpisodeLost, Outcomes
 from skillforge.rollout.prompt import View
 from skillforge.skills.skill import Skill
 
+TRIED_ALONE = 4
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -107,11 +109,26 @@ class Runner:
                 for index in batch:
                     games[index] = _Game(plans[index])
                 self._play_batch([games[index] for index in batch], agents, played)
-                waiting += self._replays({index: games[index].fault for index in batch}, tries, played)
+                faults = {index: games[index].fault for index in batch}
+                lost = [index for index in batch if isinstance(faults[index], EpisodeLost)]
+                if all(faults.values()) and self._is_down([plans[index] for index in lost], agents, played):
+                    faults = {index: faults[index] for index in batch if index not in lost}
+                waiting += self._replays(faults, tries, played)
             progress(len(games[first : first + size]))
         played.rollouts = [game.result() for game in games if not game.fault]
         played.dropped = [f"task {game.plan.episode.task.id}: {game.fault}" for game in games if game.fault]
         return played
+
+    def _is_down(self, lost: Sequence[Plan], agents: Callable[[], Agent], played: Played) -> bool:
+        """Whether a few of these fail by themselves too. Letting each hang in its turn would take hours."""
+        if len(lost) <= TRIED_ALONE:
+            return False
+        for plan in lost[:: -(len(lost) // TRIED_ALONE)][:TRIED_ALONE]:
+            game = _Game(plan)
+            self._play_batch([game], agents, played)
+            if not game.fault:
+                return False
+        return True
 
     def _replays(
         self, faults: dict[int, Exception | None], tries: int, played: Played

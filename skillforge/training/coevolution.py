@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import fmean
 
+from skillforge.core.errors import EpisodesKeepFailing
 from skillforge.core.types import Event, Task
 from skillforge.rollout.runner import Rollout
 from skillforge.training.advantages import advantages, reward
@@ -19,15 +20,21 @@ from skillforge.training.tasks import draw
 
 def coevolve(job: Job, validation_tasks: Sequence[Task]) -> None:
     config, progress = job.config, job.progress
+    if progress.validation_owed:
+        _validate(job, validation_tasks)
+        job.checkpoint()
+    saved = progress.step
     with job.terminal.stage("Training" if job.learner else "Forging", config.grpo.steps, progress.step):
         for step in range(progress.step + 1, config.grpo.steps + 1):
-            metrics = _step(job, step)
-            progress.step = step
-            best = False
-            if config.eval.every and step % config.eval.every == 0:
-                success = job.evaluate("validation", validation_tasks, step)["success"]
-                if best := success > progress.best_success:
-                    progress.best_success, progress.best_checkpoint = success, progress.checkpoint_name
+            try:
+                metrics = _step(job, step)
+                progress.step = step
+                progress.validation_owed = bool(config.eval.every) and step % config.eval.every == 0
+                best = progress.validation_owed and _validate(job, validation_tasks)
+            except EpisodesKeepFailing:
+                if progress.step > saved:
+                    job.checkpoint()
+                raise
             if (
                 best
                 or job.forge.due(step)
@@ -35,11 +42,23 @@ def coevolve(job: Job, validation_tasks: Sequence[Task]) -> None:
                 or step == config.grpo.steps
             ):
                 job.checkpoint()
+                saved = step
             job.terminal.advance(
                 f"success {metrics['success']:.2f}, {len(job.forge.library.living())} skills"
             )
             if job.forge.due(step):
                 job.forge.check_teacher()
+
+
+def _validate(job: Job, tasks: Sequence[Task]) -> bool:
+    """Whether this is the best step so far. A resume with `eval.every=0` has no tasks for it."""
+    progress = job.progress
+    job.player.use_environment(job.config.env_at(progress.step))
+    success = job.evaluate("validation", tasks, progress.step)["success"] if tasks else -math.inf
+    progress.validation_owed = False
+    if best := success > progress.best_success:
+        progress.best_success, progress.best_checkpoint = success, progress.checkpoint_name
+    return best
 
 
 def _step(job: Job, step: int) -> dict[str, float]:

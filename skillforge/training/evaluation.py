@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from skillforge.core.errors import RunStopped
+from skillforge.core.errors import EpisodesKeepFailing
 from skillforge.core.intervals import mean_interval, share_interval
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Episode, Task
@@ -36,7 +36,9 @@ def summarise(results: Results) -> dict[str, Any]:
     """Dropped episodes are counted, and left out of every figure."""
     episodes = results.episodes
     if len(results.dropped) > len(episodes):
-        raise RunStopped(f"A fault cost most of an evaluation's episodes. The first: {results.dropped[0]}")
+        raise EpisodesKeepFailing(
+            f"A fault cost most of an evaluation's episodes. The first: {results.dropped[0]}"
+        )
     turns = [turn for episode in episodes for turn in episode.turns]
     return _figures(episodes) | {
         "dropped": len(results.dropped),

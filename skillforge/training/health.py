@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
-from skillforge.core.errors import RunStopped
+from skillforge.core.errors import EpisodesKeepFailing, RunStopped
 from skillforge.core.types import Episode
 from skillforge.skills.library import Library
 
@@ -23,13 +23,11 @@ class Health:
         return self._streaks[name]
 
     def check_play(self, finished: int, dropped: Sequence[str]) -> None:
-        if not dropped:
-            self._streak("dropped", False)
-            return
-        counts = f"{len(dropped)} of {finished + len(dropped)} episodes"
-        log.warning("Dropped %s after a fault. The first: %s", counts, dropped[0])
-        if not finished or self._streak("dropped", len(dropped) > finished) >= FAULTY_STEPS:
-            raise RunStopped(f"A fault persists, and cost {counts}. The first: {dropped[0]}")
+        warn_of_dropped(finished, dropped)
+        if self._streak("dropped", len(dropped) > finished) >= FAULTY_STEPS or (dropped and not finished):
+            raise EpisodesKeepFailing(
+                f"A fault persists, and cost {_counts(finished, dropped)}. The first: {dropped[0]}"
+            )
 
     def check_update(self, sound: bool) -> None:
         if not sound:
@@ -64,3 +62,12 @@ class Health:
                 living,
                 seeds,
             )
+
+
+def warn_of_dropped(finished: int, dropped: Sequence[str]) -> None:
+    if dropped:
+        log.warning("Dropped %s after a fault. The first: %s", _counts(finished, dropped), dropped[0])
+
+
+def _counts(finished: int, dropped: Sequence[str]) -> str:
+    return f"{len(dropped)} of {finished + len(dropped)} episodes"

@@ -20,7 +20,7 @@ from skillforge.records.terminal import Terminal
 from skillforge.training.checkpoints import Checkpoints
 from skillforge.training.config import RunConfig
 from skillforge.training.evaluation import as_metrics, plan_evaluation, summarise
-from skillforge.training.health import Health
+from skillforge.training.health import Health, warn_of_dropped
 from skillforge.training.learner import Learner
 from skillforge.training.player import Player, Results
 from skillforge.training.progress import PROGRESS, Progress
@@ -62,7 +62,7 @@ class Job:
                 plans, self.config.eval.temperature, lambda n: self.terminal.advance(count=n)
             )
         summary = summarise(results)
-        self.health.check_play(len(results.episodes), results.dropped)
+        warn_of_dropped(len(results.episodes), results.dropped)
         self.terminal.say(f"  success {summary['success']:.3f}, score {summary['score']:.3f}")
         if self.log:
             self.log.episodes(results.episodes)

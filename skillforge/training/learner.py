@@ -80,7 +80,9 @@ class Learner:
         totals = self._cluster.total(
             {key: sums[key] for key in (*means, "loss", "choices", "total", "unique")}
         )
-        return {key: totals[key] / max(totals["choices"], 1) for key in means} | {
+        # With no token scored, an entropy of 0 would look like a collapse.
+        known = [key for key in means if totals["choices"] or key != "entropy"]
+        return {key: totals[key] / max(totals["choices"], 1) for key in known} | {
             "loss": totals["loss"] / len(parts),
             "grad_norm": sum(norms) / len(parts),
             "tokens/total": totals["total"],

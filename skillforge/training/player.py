@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
+from skillforge.core.errors import InputError
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Episode, Stage, Task
 from skillforge.forge import Forge
@@ -17,6 +18,7 @@ from skillforge.model.samples import Sampler
 from skillforge.model.sharding import gathered
 from skillforge.model.vllm import VllmSampler, check_installed
 from skillforge.rollout.agents import ApiAgent, Encoder, ModelAgent
+from skillforge.rollout.contract import declaration_problems
 from skillforge.rollout.environments import EnvConfig, make_environment
 from skillforge.rollout.pool import EnvPool
 from skillforge.rollout.prompt import PromptBuilder
@@ -55,6 +57,8 @@ class Player:
         if self._api and rollout.actions == "constrained":
             rollout = rollout.model_copy(update={"actions": "free", "think": False, "list_actions": True})
         self._env, self.environment = env, make_environment(env)
+        for problem in declaration_problems(self.environment):
+            raise InputError(f"env.name={env.name}: {problem}")
         self.prompts = PromptBuilder(self.environment, rollout)
         self.runner = Runner(self.environment, EnvPool(env), rollout)
 

@@ -24,6 +24,8 @@ class Progress(BaseModel):
     phase: Phase = "start"
     step: int = 0
     """Batches or steps of the phase that are done."""
+    validation_owed: bool = False
+    """A fault stopped the run between this step and its validation."""
     checkpoints: int = 0
     successes: list[Rollout] = []
     """What the cold start will learn from, until it has."""

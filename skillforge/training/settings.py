@@ -14,7 +14,7 @@ from skillforge.training.config import RunConfig
 DEMO = "demo"
 _DATA_KEYS = ("data_dir", "path", "questions", "corpus", "goals", "prices", "title_nouns")
 _FILE_KEYS = (
-    *(("skills", "path"), ("cold_start", "demonstrations"), ("model", "name"), ("teacher", "model")),
+    *(("skills", "path"), ("skills", "embedder"), ("cold_start", "demonstrations"), ("model", "name")),
     *(("env", key) for key in _DATA_KEYS),
 )
 _CODE_KEYS = (("env", "name"), ("env", "reward"))
@@ -33,7 +33,7 @@ _MAY_CHANGE = (
     *INCIDENTAL,
     *(f"env.{key}" for key in _DATA_KEYS),
     *("grpo.steps", "grpo.learning_rate", "cold_start.learning_rate", "eval.every"),
-    *("rollout.max_prompt_tokens", "forge.guard", "teacher.*"),
+    *("rollout.max_prompt_tokens", "model.precision", "forge.guard", "forge.pre_retirement", "teacher.*"),
 )
 
 
@@ -61,12 +61,17 @@ def find_config(name: str) -> Path:
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     """A relative path in the file is looked for beside the file first. One in an override is not."""
-    settings = _anchored(apply_overrides(_anchored(read_settings(path), path.parent), overrides), Path.cwd())
+    teacher = apply_overrides(read_settings(path), overrides).get("teacher")
+    # A server's name for its model is no path, even if a folder here is called the same.
+    served = isinstance(teacher, dict) and teacher.get("base_url")
+    keys = (*_FILE_KEYS, *_CODE_KEYS, *([] if served else [("teacher", "model")]))
+    settings = _anchored(read_settings(path), keys, path.parent)
+    settings = _anchored(apply_overrides(settings, overrides), keys, Path.cwd())
     return validate(RunConfig, settings, f"{path} with its overrides" if overrides else str(path))
 
 
-def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    for section, key in (*_FILE_KEYS, *_CODE_KEYS):
+def _anchored(settings: dict[str, Any], keys: Sequence[tuple[str, str]], folder: Path) -> dict[str, Any]:
+    for section, key in keys:
         value = settings[section].get(key) if isinstance(settings.get(section), dict) else None
         if not isinstance(value, str) or not value:
             continue

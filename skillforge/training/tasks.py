@@ -10,10 +10,12 @@ from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Task
+from skillforge.rollout.contract import task_list_problem
 from skillforge.rollout.environments import calling
 
 # The full WebShop has millions of training tasks, made on demand.
 _OVERLAP_SAMPLE = 200_000
+_CHECKED_SAMPLE = 1000
 
 
 def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
@@ -23,7 +25,21 @@ def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
         tasks = environment.tasks(split)
     if not tasks:
         raise InputError(f"The environment has no tasks in its {split} split.")
+    on_demand = isinstance(tasks, Sequence) and not isinstance(tasks, list | tuple)
+    if problem := task_list_problem(_spread(tasks) if on_demand else tasks):
+        raise InputError(f"The environment's tasks({split!r}) {problem}.")
     return tasks
+
+
+def refuse_other_tasks(before: Environment, shifted: Environment) -> None:
+    for split in before.splits:
+        old, new = ([(t.id, t.text) for t in _spread(split_tasks(each, split))] for each in (before, shifted))
+        if old != new:
+            raise InputError(f"shift.env changes the {split} tasks. It may change only how they play out.")
+
+
+def _spread(tasks: Sequence[Task]) -> list[Task]:
+    return [tasks[index] for index in range(0, len(tasks), max(len(tasks) // _CHECKED_SAMPLE, 1))]
 
 
 def refuse_overlap(train: Sequence[Task], held_out: Sequence[Task], split: str) -> None:

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from skillforge.training.player import Player
 from skillforge.training.pre_retirement import pre_retire
 from skillforge.training.progress import Progress, read_progress
 from skillforge.training.settings import check_resumable
-from skillforge.training.tasks import fixed_sample, refuse_overlap, split_tasks
+from skillforge.training.tasks import fixed_sample, refuse_other_tasks, refuse_overlap, split_tasks
 
 
 def train(
@@ -95,7 +95,8 @@ def open_job(
     seeds = load_library(path / SEED_LIBRARY) if checkpoint else seed_library(config)
     player = stack.enter_context(Player(config, cluster))
     if config.shift:
-        make_environment(config.env_at(config.shift.step + 1)).close()
+        with closing(make_environment(config.env_at(config.shift.step + 1))) as shifted:
+            refuse_other_tasks(player.environment, shifted)
     train_tasks = split_tasks(player.environment, "train")
     held_out = _held_out(player, train_tasks, config.eval.split, config.eval.tasks)
     validation = (

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from skillforge.core.errors import InputError
 from skillforge.core.types import Step
-from skillforge.rollout.environments import EnvConfig, make_environment
+from skillforge.rollout.environments import EnvConfig, load_env_config, make_environment
 from skillforge_envs.dataset import _last_number
 
 ROWS = [{"question": f"Twice {n}, please?", "answer": str(2 * n)} for n in range(20)]
@@ -45,7 +45,10 @@ def test_a_gymnasium_text_environment_gives_success_apart_from_reward(tmp_path, 
 
 
 def test_frozen_lake_is_played_by_named_actions():
-    arguments = {"render_mode": "ansi", "is_slippery": "False"}
+    typed = load_env_config(
+        "gymnasium", ["env.arguments.render_mode=ansi", "env.arguments.is_slippery=False"]
+    )
+    arguments = typed.options["arguments"]
     lake = make("gymnasium", id="FrozenLake-v1", arguments=arguments, actions="left,down,right,up")
     assert "[S]FFF" in lake.reset(lake.task("0")).observation
     steps = [lake.step(action) for action in ["fly", "Down", "down", "right", "down", "right", "right"]]

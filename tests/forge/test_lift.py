@@ -168,3 +168,7 @@ def test_the_benchmark_ranks_the_rules():
     assert none["success"] < paper["success"] < lifted["success"] <= oracle["success"] + 1e-9
     assert lifted["helpful"] == 0 < paper["helpful"]
     assert lifted["harmful"] >= 0.85
+
+
+def test_a_group_with_no_skill_to_test_is_not_split():
+    assert lift().assign(TASK, 4) == Forge(library(), ForgeConfig()).assign(TASK, 4)

@@ -3,6 +3,7 @@ import pytest
 from skillforge.bench.random_model import chat_template, small_tokenizer
 from skillforge.core.types import ToolCall
 from skillforge.model.chat_format import ChatFormat
+from skillforge.rollout.parsing import record_action
 
 PLAIN = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"  # noqa: E501
 TOOLS = [
@@ -36,3 +37,9 @@ def test_instructions_survive_a_template_with_no_system_role():
     chat = ChatFormat(small_tokenizer(chat_template("gemma")))
     prompt = chat.prompt([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}])
     assert "Be brief.\n\nGo." in chat.tokenizer.decode(prompt)
+
+
+def test_half_a_surrogate_pair_can_be_encoded():
+    chat = ChatFormat(small_tokenizer())
+    assert chat.completion("a\ud83d") == chat.completion("a?")
+    assert "?" in record_action(ToolCall("say", {"text": "\ud83d"}))

@@ -102,7 +102,8 @@ def test_a_worker_that_cannot_start_gives_its_cause():
         assert "unknown key env.colour" in str(pool.reset(tasks("x"))[0])
 
 
-def test_a_worker_has_no_torch_ignores_interrupts_and_closes_its_instances(tmp_path):
+def test_a_worker_has_no_torch_ignores_interrupts_and_closes_its_instances(tmp_path, monkeypatch):
+    monkeypatch.setattr("skillforge.rollout.pool.CLOSE_SECONDS", 30)
     with open_pool(notes=tmp_path / "notes") as pool:
         pid, has_torch = pool.reset(tasks("about"))[0].observation.split()
         os.kill(int(pid), signal.SIGINT)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 
 from skillforge import Environment, Step, Task
@@ -11,8 +12,8 @@ class Doors(Environment):
     instructions = "Find the way out."
     max_turns = 3
 
-    def __init__(self, fault: str = "", fault_task: str = "", switch: Path | None = None):
-        """The fault strikes `fault_task`, or every task, while the file `switch` exists, or always."""
+    def __init__(self, fault: str = "", fault_task: str = "*", switch: Path | None = None):
+        """The fault strikes the tasks that match `fault_task`, while the file `switch` exists, or always."""
         self.fault, self.fault_task, self.switch = fault, fault_task, switch
 
     def tasks(self, split):
@@ -23,7 +24,11 @@ class Doors(Environment):
         return Step("Two doors.", actions=("left", "right", "pause"))
 
     def step(self, action):
-        if self.fault and self.fault_task in ("", self.task.id) and (not self.switch or self.switch.exists()):
+        if (
+            self.fault
+            and fnmatch(self.task.id, self.fault_task)
+            and (not self.switch or self.switch.exists())
+        ):
             {"raise": lambda: 1 / 0, "hang": lambda: time.sleep(600), "die": lambda: os._exit(3)}[
                 self.fault
             ]()

@@ -119,6 +119,85 @@ def test_a_lasting_fault_stops_the_run_and_a_resume_goes_on(config, run, tmp_pat
     assert [row["step"] for row in rl_metrics(run)] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize(("split", "saved"), [("train", "rl-2"), ("validation", "rl-4")])
+def test_a_stop_saves_the_steps_so_far_and_the_resume_misses_nothing(
+    config, run, tmp_path, refused, split, saved
+):
+    words = [
+        "train",
+        config,
+        "checkpoint.every=9",
+        "forge.every=9",
+        "eval.every=4",
+        "grpo.steps=5",
+        "shift.step=2",
+    ]
+    words += [
+        "shift.env.fault=raise",
+        f"shift.env.fault_task={split}-*",
+        f"shift.env.switch={tmp_path / 'down'}",
+    ]
+    whole = command(*words, f"output_dir={tmp_path / 'whole'}")
+    (tmp_path / "down").touch()
+    refused(*words, f"output_dir={run}", code=1)
+    assert Checkpoints(run).latest().name.endswith(saved)
+    (tmp_path / "down").unlink()
+    resumed = command("train", run, "--resume")
+    assert results(run) == results(tmp_path / "whole")
+    assert resumed["best_checkpoint"].endswith("rl-4") and whole["best_checkpoint"].endswith("rl-4")
+
+
+def test_a_sound_validation_does_not_hide_a_lasting_fault(config, run, refused):
+    words = [
+        "train",
+        config,
+        f"output_dir={run}",
+        "env.fault=raise",
+        "env.fault_task=train-[1-8]",
+        "grpo.tasks=9",
+    ]
+    words += ["pre_retirement.tasks=0", "cold_start.epochs=0", "eval.every=1"]
+    assert "cost 32 of 36 episodes" in refused(*words, code=1)
+    assert len(rl_metrics(run)) == 2
+
+
+def test_workers_that_all_die_stop_the_run_after_a_few(config, run, refused, caplog):
+    words = ["train", config, f"output_dir={run}", "env.fault=die", "env.workers=1", "rollout.retries=1"]
+    assert "exit code 3" in refused(*words, code=1)
+    # Of nine episodes: the first, its retry, and four tried alone.
+    assert caplog.text.count("worker is replaced") == 6
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("def tasks(self, split): return [Task(split, 'Go.', answers=(5,))]", "not a tuple of strings"),
+        ("def tasks(self, split): return [Task(len(split), 'Go.')]", "must be text"),
+        ("def tasks(self, split): yield Task(split, 'Go.')", "must return a list"),
+        ("tools, call = [{'type': 'function', 'function': {}}], None", "give the inner dict"),
+        (
+            "def tasks(self, split): return [Task(split + self.fault, 'Go.')]",
+            "shift.env changes the train tasks",
+        ),
+    ],
+)
+def test_a_broken_contract_is_refused_before_anything_runs(config, run, tmp_path, refused, body, cause):
+    head = "from skillforge import Task\nfrom tests.support.doors import Doors\nclass Mine(Doors):\n    "
+    (tmp_path / "mine.py").write_text(head + body)
+    words = [f"env.name={tmp_path / 'mine.py'}:Mine", "shift.step=1", "shift.env.fault=raise"]
+    assert cause in refused("train", config, f"output_dir={run}", *words)
+    assert not (run / "metrics.jsonl").exists()
+
+
+def test_half_a_surrogate_pair_in_an_observation_stops_nothing(config, run, tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "from dataclasses import replace\nfrom tests.support.doors import Doors\nclass Odd(Doors):\n"
+        "    def reset(self, task): return replace(super().reset(task), observation='caf\\udce9')"
+    )
+    command("train", config, f"output_dir={run}", f"env.name={tmp_path / 'odd.py'}:Odd", "grpo.steps=1")
+    assert next(open_run(run).episodes("rl")).turns[0].observation == "caf?"
+
+
 def test_a_retrieval_server_that_goes_down_scores_nothing(config, run, tmp_path, refused, monkeypatch):
     def prune(*arguments, real=Checkpoints.prune):
         real(*arguments)
@@ -184,6 +263,8 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(config, run, refuse
     else:
         assert "not finite in 3 updates" in refused("train", config, f"output_dir={run}", code=1)
         assert Checkpoints(run).latest().name.endswith("rl-2")
+        monkeypatch.undo()
+        command("train", run, "model.precision=fp32", "--resume")
 
 
 def test_a_run_that_goes_nowhere_is_warned_of(config, run, caplog):

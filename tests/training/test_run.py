@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -6,8 +7,10 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from skillforge.model.loading import load_tokenizer
 from skillforge.records.folder import open_run
 from skillforge.skills.sources import load_library
+from skillforge.training.settings import read_config
 from tests.support.runs import command, results, rl_metrics
 
 
@@ -172,3 +175,45 @@ def test_check_projects_a_run_and_leaves_nothing(config, run):
         > 0
     )
     assert not list(run.parent.iterdir())
+
+
+def test_an_adapter_brings_its_own_chat_template_if_it_has_one(finished, model, tmp_path):
+    adapter = shutil.copytree(finished / "policy", tmp_path / "adapter")
+    (adapter / "chat_template.jinja").write_text("Mine")
+    assert load_tokenizer(str(adapter)).chat_template == "Mine"
+    for path in (*adapter.glob("tokenizer*"), adapter / "chat_template.jinja"):
+        path.unlink()
+    assert load_tokenizer(str(adapter)).chat_template == load_tokenizer(str(model)).chat_template
+
+
+def test_a_servers_model_name_stays_though_a_folder_has_it(tmp_path):
+    (tmp_path / "big").mkdir()
+    (tmp_path / "c.yaml").write_text("teacher: {model: big}")
+    assert read_config(tmp_path / "c.yaml").teacher.model == str(tmp_path / "big")
+    assert read_config(tmp_path / "c.yaml", ["teacher.base_url=http://localhost:1/v1"]).teacher.model == "big"
+
+
+def test_a_template_with_thinking_off_needs_no_think_tags(config):
+    off = "rollout.template_options.enable_thinking=false"
+    assert [
+        read_config(config, words).rollout.think for words in ([], [off], [off, "rollout.think=true"])
+    ] == [True, False, True]
+
+
+def test_an_override_that_no_field_reads_gets_its_type_from_its_spelling(config):
+    words = ["teacher.extra_body.top_k=5", "teacher.extra_body.a.b=False", "teacher.extra_body.effort=low"]
+    assert read_config(config, words).teacher.extra_body == {"top_k": 5, "a": {"b": False}, "effort": "low"}
+
+
+def test_a_step_that_scores_no_token_logs_no_entropy(config, run):
+    command(
+        "train",
+        config,
+        f"output_dir={run}",
+        "grpo.kl=0",
+        "grpo.steps=1",
+        "rollout.actions=free",
+        "rollout.max_reply_tokens=2",
+    )
+    [row] = rl_metrics(run)
+    assert row["unequal_groups"] == 0 and "entropy" not in row
