@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -25,7 +26,9 @@ HELD_OUT_SHARE = 0.1
 _FILE_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)(?:[eE][-+]?\d{1,3})?")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)(?:[eE][-+]?\d{1,3})?"
+_NUMBER = re.compile(rf"(?:(?<!\w)([-−])[$€£¥]?)?({_DIGITS})(?:/({_DIGITS}))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
 
 
 class SingleTurn(Environment):
@@ -64,21 +67,31 @@ class SingleTurn(Environment):
 
     def _grade(self, reply: str, task: Task) -> tuple[float, bool]:
         if isinstance(self._reward, str):
-            read = _plain if self._reward == "exact_match" else _last_number
-            given = read(reply)
-            right = given is not None and given in map(read, task.answers)
+            right = _is_right(reply, task.answers, self._reward)
             return float(right), right
         result = self._reward(reply, dict(self._rows[task.id]))
         return result if isinstance(result, tuple) else (result, result >= 1)
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+    # pandas writes a column of whole numbers as 1969.0 once it has a gap.
+    return re.sub(r"^(-?\d+)\.0$", r"\1", plain)
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def _last_number(text: str) -> Fraction | None:
+    numbers = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text))
+    if not numbers:
+        return None
+    minus, *parts = numbers[-1]
+    top, bottom = (Fraction(Decimal(part.replace(",", "") or 1)) for part in parts)
+    return (-top if minus else top) / bottom if bottom else None
+
+
+def _is_right(reply: str, answers: tuple[str, ...], reward: str) -> bool:
+    read = _plain if reward == "exact_match" else _last_number
+    given = read(reply)
+    return given is not None and given in map(read, answers)
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -109,15 +122,22 @@ def _load(
                 Task(task_id, str(row[question]).strip(), kind, answers=_texts(row.get(answer)))
             )
             rows[task_id] = row
-            if built_in_reward == "last_number" and any(
-                map(_DECIMAL_COMMA.fullmatch, tasks[split][-1].answers)
-            ):
-                raise InputError(f"{where}: its {answer!r} has a decimal comma. Write it with a point.")
+            if built_in_reward and (problem := _answer_problem(tasks[split][-1], row, built_in_reward)):
+                raise InputError(f"{where}: its {answer!r} {problem}.")
         if not tasks[split]:
             raise InputError(f"{files[0]}: has no rows.")
     if "train" in tasks:
         _hold_out(tasks, path)
     return {split: tuple(tasks[split]) for split in _FILE_NAMES if split in tasks}, rows
+
+
+def _answer_problem(task: Task, row: Row, reward: str) -> str | None:
+    if reward == "last_number" and any(map(_DECIMAL_COMMA.fullmatch, task.answers)):
+        return "has a decimal comma. Write it with a point"
+    choices = _texts(row["choices"]) if isinstance(row.get("choices"), list) else ()
+    if choices and not any(_is_right(choice, task.answers, reward) for choice in choices):
+        return "is none of its choices. Give the choice's text, and not its number or letter"
+    return None
 
 
 def _hold_out(tasks: dict[str, list[Task]], path: Path) -> None:
@@ -166,7 +186,8 @@ def _read_table(path: Path, question: str) -> Iterator[tuple[str, Row]]:
     """The header is the first row that names the question column, which also settles the separator."""
     text = read_text(path)
     for separator in ",;\t|":
-        lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+        header = None
         try:
             names = ([cell.strip().lower() for cell in cells] for cells in lines)
             header = next((cells for cells in names if question in cells), None)
@@ -185,5 +206,9 @@ def _read_table(path: Path, question: str) -> Iterator[tuple[str, Row]]:
                     )
             return
         except csv.Error as error:
-            raise InputError(f"{path}, line {lines.line_num}: not valid CSV: {error}") from error
+            if header:  # Before the header, it only shows that this is not the separator.
+                raise InputError(
+                    f"{path}, line {lines.line_num}: not valid CSV: {error}. "
+                    "Is a quotation mark left open, here or above?"
+                ) from error
     raise InputError(f"{path}: has no column {question!r}. Set env.question to the column of the questions.")

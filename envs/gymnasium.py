@@ -15,6 +15,8 @@ from skillforge.core.types import Step, Task
 _SUCCESS_KEYS = ("is_success", "success", "won")
 _HIGHLIGHT = re.compile(r"\x1b\[4[0-7](?:;1)?m(.*?)\x1b\[0m")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_COLOURED = re.compile(r"\x1b\[3([0-7])(?:;1)?m(?:\x1b\[[\d;]*m)*([^\x1b]+)")
+_COLOUR_NAMES = ("grey", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
 
 
 class GymnasiumText(Environment):
@@ -66,7 +68,7 @@ class GymnasiumText(Environment):
 
     def _text(self, observation: object) -> str:
         if not isinstance(observation, str) and self._game.render_mode == "ansi":
-            observation = self._game.render()
+            observation = _with_legend(str(self._game.render()))
         if not isinstance(observation, str):
             raise EnvironmentFault(
                 f"the observation is {type(observation).__name__}, not text. "
@@ -80,6 +82,12 @@ class GymnasiumText(Environment):
 
     def close(self) -> None:
         self._game.close()
+
+
+def _with_legend(rendering: str) -> str:
+    """Taxi marks its passenger and its destination by the colour of a letter alone."""
+    legend = [f"{text} is {_COLOUR_NAMES[int(code)]}." for code, text in _COLOURED.findall(rendering)]
+    return f"{rendering.rstrip()}\n{' '.join(legend)}" if legend else rendering
 
 
 def _action_numbers(space: object, names: Sequence[str], game_id: str) -> dict[str, int]:

@@ -64,6 +64,23 @@ def test_a_wrong_gymnasium_setting_is_named(options, cause):
         make("gymnasium", **options)
 
 
+def test_every_start_of_taxi_looks_different():
+    taxi = make("gymnasium", id="Taxi-v4", arguments={"render_mode": "ansi"}, actions="s,n,e,w,pick,drop")
+    seen = {(taxi.reset(task).observation, taxi._game.unwrapped.s) for task in taxi.tasks("train")}
+    assert len(seen) == len({observation for observation, _ in seen}) > 250
+
+
+def test_a_quotation_mark_left_open_swallows_no_rows(tmp_path):
+    (tmp_path / "test.tsv").write_text('question\tanswer\n"Open\t1\nPlain\t2\nA 12" disc\t3\n')
+    with pytest.raises(InputError, match="test.tsv, line 4.*quotation mark"):
+        make("dataset", path=tmp_path)
+
+
+def test_a_table_with_every_cell_quoted_is_read(tmp_path):
+    (tmp_path / "test.csv").write_text('"question";"answer"\n"A 12"" disc, yes?";"3"\n')
+    assert make("dataset", path=tmp_path).tasks("test")[0].text == 'A 12" disc, yes?'
+
+
 def test_one_file_is_split_with_repeated_questions_kept_together(tmp_path):
     environment = make("dataset", path=write_rows(tmp_path / "all.jsonl", ROWS * 2))
     texts = [{task.text for task in environment.tasks(split)} for split in environment.splits]
@@ -94,6 +111,13 @@ def test_a_spreadsheets_csv_equals_the_clean_file(tmp_path):
         ("last_number", 1e-05, "0.00001", True),
         ("exact_match", "Le\u00a0Cafe\u0301", "le caf\u00e9", True),
         ("last_number", "-5", "5", False),
+        ("last_number", "5", "−5", False),
+        ("last_number", "-5", "It fell by -$5.", True),
+        ("last_number", "3/4", "1/4", False),
+        ("last_number", "3/4", "0.75", True),
+        ("last_number", r"-\frac{3}{4}", "-6/8", True),
+        ("last_number", "1", "1/0", False),
+        ("exact_match", 1969.0, "1969", True),
         ("last_number", "none", "no idea", False),
     ],
 )
@@ -124,6 +148,7 @@ def test_a_reward_function_sees_the_whole_row(tmp_path):
         ([], "no rows"),
         ([{"question": " "}], "is empty"),
         ([{"question": "?", "answer": "1,5"}], "decimal comma"),
+        ([{"question": "?", "answer": 1, "choices": ["5", "6"]}], "none of its choices"),
         (ROWS[:2], "too few different"),
     ],
 )
