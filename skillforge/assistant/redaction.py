@@ -9,7 +9,7 @@ _TOKEN_PREFIXES = (
 )
 _SECRET_NAME = (
     r"pass(?:word|wd|phrase|code)|secret|token|(?:api|access|private|secret)[ _-]?key|密码|密钥|"
-    r"(?<![a-z])pin|pwd(?!\W{1,3}[/~$])"  # PWD is also the shell's folder.
+    r"(?<![a-z])pin|pwd(?!\W{1,3}(?:[/~$]|[\w.]{1,40}\())"  # PWD is also the shell's folder.
 )
 
 
@@ -60,7 +60,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ),
     (r"(?<![\d-])\d{3}-\d\d-\d{4}(?![\d-])", "[id number]"),
     (r"(?<![\w+)])\+\d{1,3}[ -]?\(?\d{1,4}\)?(?:[ -]?\d){7,10}(?![\d])|\(\d{3}\) ?\d{3}-\d{4}\b", "[phone]"),
-    (r"(?<![\d-])(?<!\d\.)(?:\+1\.)?[2-9]\d\d([.-])\d{3}\1\d{4}(?![\d-]|\.\d)", "[phone]"),
+    (r"(?<![\d-])(?<!\d\.)(?:\+?1\.)?[2-9]\d\d([.-])\d{3}\1\d{4}(?![\d-]|\.\d)", "[phone]"),
 ]
 
 

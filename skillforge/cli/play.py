@@ -72,9 +72,10 @@ class _Tasks:
         raise InputError("the environment has no tasks.")
 
     def find(self, task_id: str, where: str) -> Task:
-        if hasattr(self.environment, "task"):
+        # Many environments keep their current task in an attribute of this name.
+        if callable(lookup := getattr(self.environment, "task", None)):
             try:
-                task = self.environment.task(task_id)
+                task = lookup(task_id)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from error
             except LookupError:

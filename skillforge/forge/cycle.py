@@ -78,7 +78,7 @@ class Cycle:
             raise RunStopped(
                 f"Pre-retirement would retire {len(decisions)} of {living} skills, which says more about the "
                 "policy than about them. Set forge.guard=true to judge each skill against episodes without "
-                "it, or forge.pre_retirement=false."
+                "it, or start again with forge.pre_retirement=false."
             )
         self._apply(decisions)
         self._consult([], [])

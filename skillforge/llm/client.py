@@ -41,7 +41,7 @@ class OpenAIChat:
         """Find a wrong address, key or model name now, with one short request."""
         config = self._config
         try:
-            self._complete(ChatRequest([{"role": "user", "content": "Say OK."}]), min(config.max_tokens, 16))
+            self._ping()
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             cause = "was refused" if self._key else "is not set"
             raise InputError(f"The key in {config.api_key_env} {cause}. {self._describe(error)}") from None
@@ -51,6 +51,19 @@ class OpenAIChat:
             log.warning("Could not check the model. %s", self._describe(error))
         except (openai.APIError, ModelUnavailable) as error:
             raise InputError(f"{self._describe(error)} Check base_url, and that the server is up.") from None
+
+    def _ping(self) -> None:
+        self._complete(
+            ChatRequest([{"role": "user", "content": "Say OK."}]), min(self._config.max_tokens, 16)
+        )
+
+    def _takes_others(self) -> bool:
+        """Some servers also answer 400 when the credit is spent, which is no fault of the request."""
+        try:
+            self._ping()
+        except Exception:
+            return False
+        return True
 
     def _hint(self) -> str:
         try:
@@ -78,7 +91,8 @@ class OpenAIChat:
                 try:
                     answers[index] = reply = self._answer(request)
                 except REFUSALS as error:
-                    answers[index] = RequestRefused(self._describe(error))
+                    kind = RequestRefused if self._takes_others() else ModelUnavailable
+                    answers[index] = kind(self._describe(error))
                 except Exception as error:
                     answers[index] = ModelUnavailable(self._describe(error))
                 else:

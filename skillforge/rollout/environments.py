@@ -15,6 +15,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from skillforge.core.anchoring import ENV_PATHS, anchored
 from skillforge.core.config import Section, apply_overrides, read_settings, unknown, validate
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError, SkillForgeError
@@ -56,7 +57,8 @@ class _EnvOnly(Section):
 def load_env_config(name_or_file: str, overrides: Sequence[str] = ()) -> EnvConfig:
     """The `env` section of a config file, or of a bare name, for the commands that need no other."""
     if Path(name_or_file).suffix.lower() in (".yaml", ".yml", ".json"):
-        where, section = name_or_file, read_settings(Path(name_or_file)).get("env") or {}
+        path = Path(name_or_file)
+        where, section = name_or_file, anchored(read_settings(path), ENV_PATHS, path.parent).get("env") or {}
     else:
         where, section = "settings", {"name": name_or_file}
     for override in overrides:

@@ -1,23 +1,18 @@
 """From a command line to a config: recipes by name, paths, the run folder, and what a resume may change."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from skillforge.core.anchoring import ENV_DATA_KEYS, ENV_PATHS, anchored
 from skillforge.core.config import apply_overrides, read_settings, unknown, validate
 from skillforge.core.errors import InputError
 from skillforge.training.config import RunConfig
 
 DEMO = "demo"
-_DATA_KEYS = ("data_dir", "path", "questions", "corpus", "goals", "prices", "title_nouns")
-_FILE_KEYS = (
-    *(("skills", "path"), ("skills", "embedder"), ("cold_start", "demonstrations"), ("model", "name")),
-    *(("env", key) for key in _DATA_KEYS),
-)
-_CODE_KEYS = (("env", "name"), ("env", "reward"))
+_PATHS = (("skills", "path"), ("skills", "embedder"), ("cold_start", "demonstrations"), ("model", "name"))
 INCIDENTAL = (
     *("output_dir", "wandb.*", "checkpoint.*", "vllm.*", "env.workers", "env.timeout", "env.retriever_*"),
     *("model.threads", "model.batch_tokens", "model.activation_checkpointing", "model.share_prefixes"),
@@ -31,9 +26,9 @@ INCIDENTAL = (
 """Keys that say where and how fast a run goes, and not what it does."""
 _MAY_CHANGE = (
     *INCIDENTAL,
-    *(f"env.{key}" for key in _DATA_KEYS),
+    *(f"env.{key}" for key in ENV_DATA_KEYS),
     *("grpo.steps", "grpo.learning_rate", "cold_start.learning_rate", "eval.every"),
-    *("rollout.max_prompt_tokens", "model.precision", "forge.guard", "forge.pre_retirement", "teacher.*"),
+    *("rollout.max_prompt_tokens", "model.precision", "forge.guard", "teacher.*"),
 )
 
 
@@ -64,25 +59,10 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     teacher = apply_overrides(read_settings(path), overrides).get("teacher")
     # A server's name for its model is no path, even if a folder here is called the same.
     served = isinstance(teacher, dict) and teacher.get("base_url")
-    keys = (*_FILE_KEYS, *_CODE_KEYS, *([] if served else [("teacher", "model")]))
-    settings = _anchored(read_settings(path), keys, path.parent)
-    settings = _anchored(apply_overrides(settings, overrides), keys, Path.cwd())
+    keys = (*_PATHS, *ENV_PATHS, *([] if served else [("teacher", "model")]))
+    settings = anchored(read_settings(path), keys, path.parent)
+    settings = anchored(apply_overrides(settings, overrides), keys, Path.cwd())
     return validate(RunConfig, settings, f"{path} with its overrides" if overrides else str(path))
-
-
-def _anchored(settings: dict[str, Any], keys: Sequence[tuple[str, str]], folder: Path) -> dict[str, Any]:
-    for section, key in keys:
-        value = settings[section].get(key) if isinstance(settings.get(section), dict) else None
-        if not isinstance(value, str) or not value:
-            continue
-        file, suffix = value, ""
-        if (section, key) in _CODE_KEYS:
-            if not (code := re.fullmatch(r"(.*\.py)(:\w+)", value)):
-                continue
-            file, suffix = code.groups()
-        if (found := folder / Path(file).expanduser()).exists():
-            settings[section] = settings[section] | {key: f"{found.resolve()}{suffix}"}
-    return settings
 
 
 def config_for_run(words: Sequence[str], *, resume: bool) -> RunConfig:

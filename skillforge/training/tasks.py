@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from skillforge.core.config import unknown
 from skillforge.core.environment import Environment
 from skillforge.core.errors import InputError
 from skillforge.core.seeding import keyed_seed
@@ -20,7 +19,7 @@ _CHECKED_SAMPLE = 1000
 
 def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
     if split not in environment.splits:
-        raise InputError(f"The environment has an {unknown('split', split, environment.splits)}.")
+        raise InputError(f"The environment has no {split} split. It has {', '.join(environment.splits)}.")
     with calling(f"The environment's tasks({split!r})"):
         tasks = environment.tasks(split)
     if not tasks:
@@ -33,8 +32,7 @@ def split_tasks(environment: Environment, split: str) -> Sequence[Task]:
 
 def refuse_other_tasks(before: Environment, shifted: Environment) -> None:
     for split in before.splits:
-        old, new = ([(t.id, t.text) for t in _spread(split_tasks(each, split))] for each in (before, shifted))
-        if old != new:
+        if _spread(split_tasks(before, split)) != _spread(split_tasks(shifted, split)):
             raise InputError(f"shift.env changes the {split} tasks. It may change only how they play out.")
 
 

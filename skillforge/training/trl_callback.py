@@ -40,15 +40,18 @@ class ForgeCallback(TrainerCallback):
         def transform(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
             types = rows.get("task_type") or [""] * len(rows["prompt"])
             made = [
-                self._row(prompt, kind, training) for prompt, kind in zip(rows["prompt"], types, strict=True)
+                self._row(prompt, "" if kind is None else str(kind), training)
+                for prompt, kind in zip(rows["prompt"], types, strict=True)
             ]
             return rows | {"prompt": [row[0] for row in made], "skillforge": [row[1] for row in made]}
 
         return dataset.with_transform(transform)
 
     def _row(self, messages: Any, task_type: str, training: bool) -> tuple[list[Any], dict[str, Any]]:
-        if isinstance(messages, str):
-            raise InputError('A prompt must be chat messages: [{"role": "user", "content": ...}].')
+        if isinstance(messages, str) or not isinstance(messages[-1]["content"], str):
+            raise InputError(
+                'A prompt must be chat messages with text: [{"role": "user", "content": "..."}].'
+            )
         prompt, text = list(messages), messages[-1]["content"]
         shown: dict[str, Any] = {"text": text, "type": task_type, "training": training}
         task = Task(text, text, task_type)

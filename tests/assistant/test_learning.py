@@ -6,7 +6,7 @@ import pytest
 from skillforge.assistant import Assistant, AssistantConfig
 from skillforge.assistant.store import SHARED, NotFound
 from skillforge.core.config import validate
-from skillforge.core.errors import InputError
+from skillforge.core.errors import InputError, ModelUnavailable
 from skillforge.skills.skill import State
 from tests.support.assistant import ASK_COMMIT, COMMITS, role_of, say, settings_for, tutor
 from tests.support.mock_openai import error
@@ -116,6 +116,14 @@ def test_a_merge_starts_again_from_an_edit_made_meanwhile(assistant, upstream):
 
     upstream.script = meddling
     assert assistant.learn(REFINEMENT)[0].skill.principle == "use the present. name tickets."
+
+
+def test_a_server_that_refuses_everything_costs_no_queued_lesson(assistant, upstream):
+    assistant.lessons.enqueue("default", [WISH])
+    upstream.script = [error(400, "Your credit balance is too low")]
+    with pytest.raises(ModelUnavailable, match="credit"):
+        list(assistant.learner.learn([assistant.lessons.next_due()]))
+    assert assistant.lessons.waiting("default") == 1
 
 
 def test_an_outage_of_learning_fails_no_chat(assistant, upstream):

@@ -30,6 +30,7 @@ NOISE = "Zq7" + "w3Kp9" * 6
         ("**Password**: %s", "hunter2x"),
         ("Ann,17,%s,12/27", "4111111111111111"),
         ("call %s.", "+1.212.555.0147"),
+        ("call %s", "1.212-555-0147"),
         ("call %s", "212.555.0147"),
         ("my PIN is %s", "4821"),
         ("postgres://ann:%s@localhost/db", "p4ss"),
@@ -54,6 +55,7 @@ def test_secrets_go(form, secret):
         "ISBN 978-3-16-148410-0, order 123456789012, time 1715949045123, pi 3.14159265358979323846, +15%.",
         "Use sk-learn-pipelines, hf_hub_download, test_parse_utf8_and_base64_in_v2.",
         "With PWD=/home/ann, the spin is 3000, maxToken: 4096, sizes are 256 512 1024 in 10.200.300.4000.",
+        "Write pwd = os.getcwd() first.",
         "See src/v2/utils/sha256/md5/base64.py.",
     ],
 )

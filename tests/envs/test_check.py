@@ -69,3 +69,11 @@ def test_a_sound_environment_passes(tmp_path, capsys):
 def test_a_held_out_copy_of_a_training_task_is_noted(tmp_path, capsys):
     check("def tasks(self, split): return [Task(split, 'Count.')]", tmp_path)
     assert "it is not held out" in capsys.readouterr().out
+
+
+def test_play_finds_the_code_beside_a_config_and_a_task_by_its_id(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(f"{SOUND}    task = None")
+    (tmp_path / "c.yaml").write_text("env: {name: 'mine.py:Broken'}")
+    (tmp_path / "script.jsonl").write_text('{"task": "test-1", "actions": ["up"]}')
+    main(["play", str(tmp_path / "c.yaml"), "--script", str(tmp_path / "script.jsonl")])
+    assert "test-1" in capsys.readouterr().out

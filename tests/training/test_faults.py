@@ -179,6 +179,7 @@ def test_workers_that_all_die_stop_the_run_after_a_few(config, run, refused, cap
             "def tasks(self, split): return [Task(split + self.fault, 'Go.')]",
             "shift.env changes the train tasks",
         ),
+        ("def tasks(self, split): return [Task(split, 'Go.', answers=(self.fault,))]", "shift.env changes"),
     ],
 )
 def test_a_broken_contract_is_refused_before_anything_runs(config, run, tmp_path, refused, body, cause):

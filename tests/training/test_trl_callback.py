@@ -47,3 +47,12 @@ def test_the_forge_runs_inside_the_stock_trainer(model, teacher, tmp_path):
 
     resumed, _ = train(model, teacher, tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert list(resumed.forge.library) == list(callback.forge.library) == list(Forge.load(tmp_path).library)
+
+
+def test_a_row_with_no_task_type_gets_general_skills_only():
+    callback = ForgeCallback(Forge(Library([Skill("a", "a", "Add.", scope=("sums",))]), ForgeConfig()))
+    prompt = [{"role": "user", "content": "1 + 1?"}]
+    rows = callback.with_skills(
+        Dataset.from_list([{"prompt": prompt, "task_type": "sums"}, {"prompt": prompt}])
+    )
+    assert [rows[n]["skillforge"]["skills"] for n in (0, 1)] == [["a"], []]
