@@ -15,6 +15,7 @@ from skillforge.assistant.sdk import Assistant
 from skillforge.assistant.store import SHARED, NotFound
 from skillforge.assistant.transfer import from_upload, to_zip
 from skillforge.core.config import validate
+from skillforge.core.text import well_formed
 from skillforge.skills.entries import make_skill
 from skillforge.skills.library_file import library_to_dict, skill_to_dict
 from skillforge.skills.skill import Skill
@@ -101,7 +102,7 @@ def api_routes(assistant: Assistant, access: Access) -> APIRouter:
     @routes.post("/feedback")
     def feedback(user: User, body: Body) -> Any:
         rating = validate(Rating, json_object(body), "The feedback")
-        rated = assistant.feedback(rating.reply.encode(errors="replace").decode(), rating.good, user)
+        rated = assistant.feedback(well_formed(rating.reply), rating.good, user)
         return {"skills": [skill_to_dict(skill) for skill in rated]}
 
     @routes.post("/import")

@@ -9,7 +9,8 @@ from skillforge.forge.config import ForgeConfig
 from skillforge.llm.config import ChatConfig
 from skillforge.model.embedder import DEFAULT_EMBEDDER
 
-ROLES = ("rewrite", "extract", "judge", "merge")
+LEARNING_ROLES = ("extract", "judge", "merge")
+ROLES = ("rewrite", *LEARNING_ROLES)
 
 
 class Retrieval(Section):

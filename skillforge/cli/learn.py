@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     from skillforge.assistant import Assistant, AssistantConfig
     from skillforge.assistant.chats import chat_files, read_chats
+    from skillforge.assistant.config import LEARNING_ROLES
     from skillforge.assistant.store import owner_of
     from skillforge.core.config import load_config
     from skillforge.core.text import printable
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     owner_of(user)
     files = {file: read_chats(file) for path in (args.chats, *more) for file in chat_files(path)}
     with Assistant(args.store, config) as assistant:
-        for model in {assistant.models[role] for role in ("extract", "judge", "merge")}:
+        for model in {assistant.models[role] for role in LEARNING_ROLES}:
             model.check()  # type: ignore[attr-defined]
         if config.role("extract").base_url is None:
             print(f"Learning with {assistant.models['extract'].name}, in this process.")

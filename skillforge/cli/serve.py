@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{error.name} is missing. Run: pip install 'skillforge-rl[serve]'") from None
     from skillforge.assistant import Assistant, AssistantConfig
     from skillforge.assistant.access import Access
-    from skillforge.assistant.config import ROLES
+    from skillforge.assistant.config import LEARNING_ROLES, ROLES
     from skillforge.core.config import load_config
 
     config = load_config(AssistantConfig, args.config, args.settings)
@@ -63,9 +63,7 @@ def run(args: argparse.Namespace) -> None:
         except ModelUnavailable as error:
             log.warning("Chats will go without skills until this is mended: %s", error)
         if config.learning.enabled:
-            learners = {
-                assistant.models[role] for role in ("extract", "judge", "merge") if config.role(role).base_url
-            }
+            learners = {assistant.models[role] for role in LEARNING_ROLES if config.role(role).base_url}
             threading.Thread(target=_warn_of_faults, args=(learners,), daemon=True).start()
         listener.listen(2048)
         host = f"[{args.host}]" if ":" in args.host else args.host

@@ -85,8 +85,9 @@ def task_list_problem(tasks: Any) -> str | None:
         return "must return a list of Task"
     if not tasks:
         return "is empty. Leave a split that does not exist out of `splits`"
+    own_fields = vars(Task("", "")).keys()
     for task in tasks:
-        if vars(task).keys() != vars(Task("", "")).keys():
+        if vars(task).keys() != own_fields:
             return "adds fields to Task, and they would not reach `reset`. Look such data up by the task's id"
         if not _is_list_of([task.id, task.text, task.type, task.subset], str) or not (task.id and task.text):
             return (

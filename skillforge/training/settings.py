@@ -56,11 +56,12 @@ def find_config(name: str) -> Path:
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     """A relative path in the file is looked for beside the file first. One in an override is not."""
-    teacher = apply_overrides(read_settings(path), overrides).get("teacher")
+    settings = read_settings(path)
+    teacher = apply_overrides(settings, overrides).get("teacher")
     # A server's name for its model is no path, even if a folder here is called the same.
     served = isinstance(teacher, dict) and teacher.get("base_url")
     keys = (*_PATHS, *ENV_PATHS, *([] if served else [("teacher", "model")]))
-    settings = anchored(read_settings(path), keys, path.parent)
+    settings = anchored(settings, keys, path.parent)
     settings = anchored(apply_overrides(settings, overrides), keys, Path.cwd())
     return validate(RunConfig, settings, f"{path} with its overrides" if overrides else str(path))
 
