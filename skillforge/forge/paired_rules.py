@@ -7,7 +7,7 @@ from skillforge.forge.ledger import History, Ledger
 from skillforge.forge.stats import Decision, SkillStats
 from skillforge.skills.skill import Skill, State
 
-RETIRE_UNDER, DEMOTE_UNDER, STABLE_FROM = 0.15, 0.7, 0.95
+RETIRE_UNDER, DEMOTE_UNDER, STABLE_FROM = 0.11, 0.7, 0.95
 """Chances that a skill is worth its place."""
 SUSPECT_UNDER = 0.3
 """A living skill with less chance than this is tested further, and kept out of evaluation."""
