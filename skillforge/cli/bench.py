@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 from typing import Any
 
 BENCHMARKS = {
@@ -35,4 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Any:
-    return importlib.import_module(f"skillforge.bench.{args.name}").run(args)
+    # Benchmarks fill scratch stores, and a line for each skill would bury their tables.
+    store_log = logging.getLogger("skillforge.assistant.store")
+    store_log.setLevel(logging.WARNING)
+    try:
+        return importlib.import_module(f"skillforge.bench.{args.name}").run(args)
+    finally:
+        store_log.setLevel(logging.NOTSET)
