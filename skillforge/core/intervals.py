@@ -16,6 +16,11 @@ def mean_interval(values: Sequence[float]) -> list[float] | None:
     return [statistics.fmean(values) - margin, statistics.fmean(values) + margin]
 
 
+def spread_interval(values: Sequence[float]) -> list[float] | None:
+    """Student's interval. Values that differ by rounding at most say nothing of their spread."""
+    return mean_interval(values) if max(values) - min(values) > 1e-9 else None
+
+
 def share_interval(count: int, total: int) -> list[float]:
     """Wilson's interval, which stays inside 0 to 1. Importing scipy for it would take a second."""
     centre = (count + Z**2 / 2) / (total + Z**2)
