@@ -20,7 +20,6 @@ from skillforge.llm.config import ChatConfig
 from skillforge.model.chat_format import ChatFormat
 from skillforge.model.config import ModelConfig
 from skillforge.model.devices import CPU
-from skillforge.model.half_weights import halve_weights
 from skillforge.model.policy_model import PolicyModel
 
 DEFAULT_TEMPERATURE = 0.7
@@ -38,7 +37,6 @@ class ChatEngine:
         with torch.random.fork_rng(devices=[]):
             self.policy = PolicyModel.load(ModelConfig(name=config.model), device, seed=None)
         network = self.policy.network
-        halve_weights(network)
         self._context = getattr(network.config, "max_position_embeddings", None) or 2**20
         self._grammars = JsonGrammars(
             self.format.tokenizer, network.config.vocab_size, self.format.stop_tokens

@@ -6,9 +6,10 @@ A decoding step does little besides reading the weights, so FBGEMM's routine for
 import torch
 from torch import Tensor
 
-from skillforge.model.linear import MOST_PACKED_BYTES
 from skillforge.model.network import Network
 
+_LEAST_BYTES = 2**30
+"""A smaller model seldom plays for long enough to win back the time that packing takes."""
 _SMALLEST_STEP = 2.0**-24
 """Between fp16's numbers. A weight that was saved in 16 bits, of either kind, moves by less."""
 
@@ -28,11 +29,11 @@ class HalfLinear(torch.nn.Module):
         return torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed)
 
 
-def halve_weights(network: Network, least_bytes: int = MOST_PACKED_BYTES) -> None:
-    """The model can then only play. A smaller one is left alone, since it has oneDNN's packed copy."""
+def halve_weights(network: Network) -> None:
+    """The model can then only play."""
     if not (network.kernel and network.device.type == "cpu" and network.dtype == torch.float32):
         return
-    large = sum(weight.nbytes for weight in network.parameters()) > least_bytes
+    large = sum(weight.nbytes for weight in network.parameters()) > _LEAST_BYTES
     if not (large and torch.backends.quantized.engine in ("x86", "fbgemm")):
         return
     # By name, so that each fp32 matrix is freed before the next is packed.

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from skillforge.model.devices import CPU, has_native_bf16
 
 _FEW_ROWS = 64
-MOST_PACKED_BYTES = 2**31
+_MOST_PACKED_BYTES = 2**31
 """A packed weight is a second copy, so larger models go without."""
 
 _packed = WeakIdKeyDictionary()
@@ -36,7 +36,7 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def use_fast_linear(model: Any) -> None:
     """Results change only in their last bits. Weights stay where they are, and are saved as before."""
-    pack = sum(weight.nbytes for weight in model.parameters()) <= MOST_PACKED_BYTES
+    pack = sum(weight.nbytes for weight in model.parameters()) <= _MOST_PACKED_BYTES
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.is_cpu:
             module.forward = partial(_plain_forward, module, pack)  # type: ignore[method-assign]

@@ -16,6 +16,7 @@ from skillforge.model import sharding
 from skillforge.model.config import ModelConfig
 from skillforge.model.devices import CPU, has_native_bf16
 from skillforge.model.frozen_layers import FrozenStates, frozen_depth
+from skillforge.model.half_weights import halve_weights
 from skillforge.model.linear import use_fast_linear
 from skillforge.model.loading import load_in_shards, load_model, make_trainable
 from skillforge.model.network import Network
@@ -104,7 +105,10 @@ class PolicyModel:
             read_shards({name: w for name, w in model.named_parameters() if w.requires_grad}, shards)
         if not trained:
             model.requires_grad_(False)
-        return cls(model, config, device, sharded=sharded, dtype=dtype)
+        policy = cls(model, config, device, sharded=sharded, dtype=dtype)
+        if not trained:
+            halve_weights(policy.network)
+        return policy
 
     @property
     def local_weights(self) -> int:

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from skillforge.bench.random_model import save_random_model
+from skillforge.bench.random_model import random_model, save_random_model
 from skillforge.model.config import ModelConfig
 from skillforge.model.devices import CPU
 from skillforge.model.half_weights import HalfLinear, halve_weights
+from skillforge.model.loading import load_model
 from skillforge.model.policy_model import PolicyModel
 from skillforge.model.tree import grow_tree
 from tests.support.tiny import ARCHITECTURES, ON_TREES, tiny_model
@@ -15,8 +16,17 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def frozen(folder):
-    return PolicyModel.load(ModelConfig(name=str(folder), precision="fp32"), CPU, seed=None).network
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr("skillforge.model.half_weights._LEAST_BYTES", 0)
+
+
+def loaded(name, seed=None):
+    return PolicyModel.load(ModelConfig(name=str(name), precision="fp32"), CPU, seed=seed).network
+
+
+def plain(model):
+    return PolicyModel(model.float().requires_grad_(False), ModelConfig(precision="fp32")).network
 
 
 def states(network):
@@ -25,43 +35,52 @@ def states(network):
         return network.hidden(network.tree_pass(tree, lambda layer, fresh: fresh))
 
 
+def agree(found, exact):
+    return (found - exact).norm() < 1e-4 * exact.norm()
+
+
 def halved(network):
     return {name: module for name, module in network.named_modules() if isinstance(module, HalfLinear)}
 
 
 @pytest.mark.parametrize("architecture", ON_TREES)
-def test_a_model_saved_in_bf16_computes_the_same_with_fewer_weights_in_fp32(architecture, tmp_path):
-    save_random_model(
-        tmp_path, architecture=architecture, dtype=torch.bfloat16, **ARCHITECTURES[architecture]
-    )
-    network = frozen(tmp_path)
+def test_a_model_saved_in_bf16_computes_the_same_with_fewer_weights_in_fp32(architecture, any_size):
+    network = plain(random_model("tiny", architecture, **ARCHITECTURES[architecture]).bfloat16())
     before, weights = states(network), {name: w.clone() for name, w in network.named_parameters()}
-    halve_weights(network, least_bytes=0)
-    torch.testing.assert_close(states(network), before, atol=1e-4, rtol=1e-4)
+    halve_weights(network)
+    assert agree(states(network), before)
     assert len(halved(network)) >= 3 * 2
     for name, layer in halved(network).items():
         assert f"{name}.weight" not in dict(network.named_parameters())
         torch.testing.assert_close(layer.weight, weights[f"{name}.weight"], atol=2**-24, rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, {"least_bytes": 0}), (torch.bfloat16, {})])
-def test_a_model_that_would_be_rounded_or_is_small_is_left_alone(dtype, limit, tmp_path):
-    network = frozen(save_random_model(tmp_path, dtype=dtype))
-    halve_weights(network, **limit)
-    assert not halved(network)
+def test_a_real_model_is_halved_as_it_loads_and_keeps_its_states(any_size):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    network = loaded(name)
+    assert len(halved(network)) == 30 * 7
+    assert agree(states(network), states(plain(load_model(name, torch.float32))))
 
 
-def test_a_weight_too_large_for_fp16_stays_in_fp32(tmp_path):
-    network = frozen(save_random_model(tmp_path, dtype=torch.bfloat16))
+def test_a_small_model_is_left_alone(tmp_path):
+    assert not halved(loaded(save_random_model(tmp_path, dtype=torch.bfloat16)))
+
+
+@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, None), (torch.bfloat16, 0)])
+def test_a_model_that_would_be_rounded_or_is_trained_is_left_alone(dtype, seed, tmp_path, any_size):
+    assert not halved(loaded(save_random_model(tmp_path, dtype=dtype), seed))
+
+
+def test_a_weight_too_large_for_fp16_stays_in_fp32(any_size):
+    network = plain(random_model().bfloat16())
     network.get_submodule("model.model.layers.0.mlp.up_proj").weight[0, 0] = 2.0**17
-    halve_weights(network, least_bytes=0)
+    halve_weights(network)
     assert "model.model.layers.0.mlp.up_proj" not in halved(network)
     assert "model.model.layers.1.mlp.up_proj" in halved(network)
 
 
-def test_an_adapter_still_acts():
-    model = tiny_model().bfloat16().float().requires_grad_(False)
-    network = PolicyModel(model, ModelConfig(precision="fp32")).network
+def test_an_adapter_still_acts(any_size):
+    network = plain(tiny_model().bfloat16())
     before = states(network)
-    halve_weights(network, least_bytes=0)
-    torch.testing.assert_close(states(network), before, atol=1e-4, rtol=1e-4)
+    halve_weights(network)
+    assert agree(states(network), before)
