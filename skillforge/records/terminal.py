@@ -52,12 +52,15 @@ class _Stage:
     resumed_at: int
     completed: int
     started: float
+    at_once: int
     printed: float = float("-inf")
 
     def timing(self, now: float) -> str:
         elapsed = now - self.started
         if self.completed >= self.total:
             return f"took {timedelta(seconds=round(elapsed))}"
+        if self.completed - self.resumed_at < self.at_once:
+            return ""  # The first of a batch to end has waited for the prompts of all the others.
         left = elapsed / (self.completed - self.resumed_at) * (self.total - self.completed)
         return f"{timedelta(seconds=round(left))} left"
 
@@ -77,9 +80,9 @@ class Terminal:
         )
 
     @contextmanager
-    def stage(self, title: str, total: int, completed: int = 0) -> Iterator[None]:
+    def stage(self, title: str, total: int, completed: int = 0, *, at_once: int = 1) -> Iterator[None]:
         """Stages may nest, as an evaluation does inside training. `advance` moves the innermost."""
-        stage = _Stage(_line(title), total, completed, completed, time.monotonic())
+        stage = _Stage(_line(title), total, completed, completed, time.monotonic(), at_once)
         bar = self._bars.add_task(stage.title, total=total, completed=completed, status="")
         self._stages.append((stage, bar))
         if self._console.is_interactive:
@@ -100,12 +103,12 @@ class Terminal:
         stage, bar = self._stages[-1]
         stage.completed += count
         now = time.monotonic()
-        status = f"{stage.timing(now)}  {_line(note)}".rstrip()
+        status = f"{stage.timing(now)}  {_line(note)}".strip()
         self._bars.update(bar, completed=stage.completed, status=status, refresh=self._console.is_interactive)
         due = not self._console.is_interactive and now - stage.printed >= PLAIN_LINE_SECONDS
         if due or stage.completed == stage.total:
             stage.printed = now
-            self.say(f"{stage.title} {stage.completed}/{stage.total}  {status}")
+            self.say(f"{stage.title} {stage.completed}/{stage.total}  {status}".rstrip())
 
     def events(self, events: Iterable[Event]) -> None:
         events = list(events)

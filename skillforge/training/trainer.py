@@ -78,7 +78,7 @@ class Trainer:
         return self.log_held_out(label, self.play_held_out(label, specs), step)
 
     def play_held_out(self, title: str, specs: Sequence[EpisodeSpec]) -> Rollouts:
-        with self.terminal.stage(f"Evaluation ({title})", len(specs)):
+        with self.terminal.stage(f"Evaluation ({title})", len(specs), at_once=self.config.rollout.batch_size):
             advance = self.terminal.advance
             rollouts = self.collector.collect(specs, self.config.eval.temperature, lambda n: advance(count=n))
         summary = summarise(rollouts)

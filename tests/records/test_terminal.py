@@ -35,6 +35,15 @@ def test_log_file_gets_periodic_lines_with_time_left_from_this_process_pace(term
     ]
 
 
+def test_no_time_left_is_guessed_before_a_whole_batch_has_ended(terminal, screen, monkeypatch):
+    clock = iter((0, 60, 80))
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with terminal.stage("Evaluation", 400, at_once=200):
+        terminal.advance()
+        terminal.advance(count=199)
+    assert screen.getvalue().splitlines()[1:] == ["Evaluation 1/400", "Evaluation 200/400  0:01:20 left"]
+
+
 def test_stages_nest_on_a_terminal_and_give_the_cursor_back(screen):
     terminal = Terminal(Console(file=screen, force_terminal=True, force_interactive=True, _environ={}))
     with pytest.raises(KeyboardInterrupt), terminal.stage("RL", 2):
