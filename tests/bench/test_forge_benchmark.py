@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+from tests.support.data import ROOT
 from tests.support.mock_openai import mock_openai
 from tests.support.routing import QUEUES, copy_the_feedback, follow_the_skill, write_routing
 from tests.support.runs import command
@@ -45,3 +47,18 @@ def test_each_method_is_scored_once_on_the_test_rows(tmp_path, monkeypatch):
         assert table[cell]["episodes"] <= 160
     assert table["polluted", "no_writing"]["wrong_retired"] == 1
     assert table["none", "default"] == {"condition": "none", "method": "default", "seeds": 0}
+
+
+def test_the_results_page_gives_what_the_kept_runs_hold(tmp_path):
+    results, data = ROOT / "docs" / "results", write_routing(tmp_path / "data")
+    out = shutil.copytree(results / "forge-runs", tmp_path / "out")
+    rows = command("bench", "forge", f"data={data}", f"out={out}", "model.threads=1", "only=[]")
+    lines = (results / "forge.md").read_text(encoding="utf-8").replace("−", "-").splitlines()
+    played = [row for row in rows if row["seeds"]]
+    assert len(played) > 15
+    for row in played:
+        figures = [f"{100 * row['success']:.1f}"]
+        if gain := row.get("gain"):
+            points = (100 * value for value in (gain["difference"], *gain["interval"]))
+            figures.append("{:+.1f} [{:.1f}, {:.1f}]".format(*points))
+        assert any(all(figure in line for figure in figures) for line in lines), row
