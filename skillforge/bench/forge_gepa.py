@@ -22,6 +22,16 @@ MINIBATCH = 8
 VALIDATION_SHARE = 1 / 40
 """Of the budget. Every accepted candidate plays all of these tasks, so fewer allow more candidates."""
 REFLECTION_TOKENS = 400
+REFLECTION_PROMPT = """\
+An assistant routes messages to queues. Here is what it did, with feedback:
+
+<side_info>
+Its instruction was: <curr_param>
+
+Write a better instruction, in one paragraph of at most 50 words. Keep what helps, and say which queue to \
+choose for the kinds of message that it got wrong, with the queue's exact name in quotes. Reply with the \
+instruction alone."""
+"""The other methods have prompts made for a small teacher. To GEPA's own, it replies with endless essays."""
 
 
 def instructed(env: EnvConfig, instructions: str) -> EnvConfig:
@@ -90,6 +100,7 @@ def optimise(collector: Collector, config: RunConfig, folder: Path) -> tuple[str
         validation,
         adapter,
         reflection_lm=reflect,
+        reflection_prompt_template=REFLECTION_PROMPT,
         reflection_minibatch_size=MINIBATCH,
         # It looks at its budget only between two proposals.
         max_metric_calls=max(1, budget - len(validation) - 2 * MINIBATCH),
