@@ -7,18 +7,13 @@ Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def mean_interval(values: Sequence[float]) -> list[float] | None:
-    """Student's interval. One value has none."""
+    """Student's interval. Values that differ by rounding at most say nothing of their spread, so get none."""
     from scipy import stats
 
-    if len(values) < 2:
+    if not values or max(values) - min(values) <= 1e-9:
         return None
     margin = float(stats.t.ppf(0.975, len(values) - 1)) * statistics.stdev(values) / len(values) ** 0.5
     return [statistics.fmean(values) - margin, statistics.fmean(values) + margin]
-
-
-def spread_interval(values: Sequence[float]) -> list[float] | None:
-    """Student's interval. Values that differ by rounding at most say nothing of their spread."""
-    return mean_interval(values) if max(values) - min(values) > 1e-9 else None
 
 
 def share_interval(count: int, total: int) -> list[float]:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from skillforge.core.errors import InputError
-from skillforge.core.intervals import Z, spread_interval
+from skillforge.core.intervals import Z, mean_interval
 from skillforge.records.held_out import HeldOut
 from skillforge.records.rows import Dropped, Outcome
 
@@ -64,7 +64,7 @@ def paired_interval(gains: Sequence[float]) -> list[float]:
     get Tango's score interval, and only shares of several tries get Student's.
     """
     if not set(gains) <= {-1, 0, 1}:
-        low, high = spread_interval(gains) or (-1, 1)
+        low, high = mean_interval(gains) or (-1, 1)
         return [max(low, -1), min(high, 1)]
     won, lost = gains.count(1), gains.count(-1)
     return [-_upper_bound(lost, won, len(gains)), _upper_bound(won, lost, len(gains))]
@@ -72,7 +72,7 @@ def paired_interval(gains: Sequence[float]) -> list[float]:
 
 def score_interval(gains: Sequence[float]) -> list[float] | None:
     """Scores that move only by whole wins and losses get the interval that success gets."""
-    return paired_interval(gains) if set(gains) <= {-1, 0, 1} else spread_interval(gains)
+    return paired_interval(gains) if set(gains) <= {-1, 0, 1} else mean_interval(gains)
 
 
 def _upper_bound(won: int, lost: int, tasks: int) -> float:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from skillforge.core.errors import EpisodesKeepFailing
-from skillforge.core.intervals import share_interval, share_range, spread_interval
+from skillforge.core.intervals import mean_interval, share_interval, share_range
 from skillforge.core.types import Episode, Task
 from skillforge.run.collector import Rollouts
 from skillforge.skills.library import Library
@@ -86,7 +86,7 @@ def _score_interval(scores: Sequence[float]) -> list[float] | None:
     """On scores of 0 and 1, Student's interval would reach far outside them, or have no width."""
     if set(scores) <= {0, 1}:
         return share_interval(int(sum(scores)), len(scores))
-    return spread_interval(scores)
+    return mean_interval(scores)
 
 
 def _grouped(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from skillforge.cli.main import main
 from skillforge.core.errors import InputError
-from skillforge.core.intervals import Z, share_interval
+from skillforge.core.intervals import Z, mean_interval, share_interval
 from skillforge.evaluation.compare import paired_interval, score_interval
 from skillforge.records.folder import open_run
 from skillforge.records.saved_evaluation import refuse_used, save_evaluation
@@ -154,3 +154,8 @@ def test_comparing_validations_says_their_steps(tmp_path, capsys):
     main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--evaluation", "validation"])
     first, second, *_ = capsys.readouterr().out.splitlines()
     assert first.endswith("(validation, step 2)") and second.endswith("(validation, step 40)")
+
+
+def test_seeds_that_agree_get_no_interval_in_place_of_one_with_no_width():
+    assert [mean_interval(values) for values in ([], [0.75], [0.75] * 3, [0.3, 0.1 + 0.2])] == [None] * 4
+    assert mean_interval([0.4, 0.5, 0.6]) == pytest.approx([0.2516, 0.7484], abs=1e-4)
