@@ -114,7 +114,6 @@ def _play(config: "RunConfig", terminal: Terminal) -> list[Episode]:
         )
         collector.load(config.model.name, trainable=False)
         specs = collector.group_specs(Forge(Library()), tasks, base.group_size, "pre_retirement", 0)
-        with terminal.stage("Playing without skills", len(specs), at_once=config.rollout.batch_size):
-            results = collector.collect(specs, base.temperature, lambda n: terminal.advance(count=n))
+        results = collector.collect_with_bar(specs, base.temperature, terminal, "Playing without skills")
     Health().check_play(len(results.episodes), results.causes)
     return results.episodes

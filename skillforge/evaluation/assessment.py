@@ -55,10 +55,7 @@ def assess(
         else:
             precision = playing_precision(config, cluster.device.type, trained=source.has_trained_weights)
             collector.load(model, trainable=False, precision=precision, shards=shards)
-            with terminal.stage("Evaluation", len(specs), at_once=config.rollout.batch_size):
-                results = collector.collect(
-                    specs, config.eval.temperature, lambda n: terminal.advance(count=n)
-                )
+            results = collector.collect_with_bar(specs, config.eval.temperature, terminal, "Evaluation")
     api = config.api if subject.policy != "script" else None
     result = summarise(results) | {
         "split": split,

@@ -23,6 +23,7 @@ from skillforge.forge import Forge
 from skillforge.model.chat_format import ChatFormat
 from skillforge.model.cluster import Cluster
 from skillforge.model.policy_model import PolicyModel
+from skillforge.records.terminal import Terminal
 from skillforge.rollout.contract import declaration_problems
 from skillforge.rollout.encoder import Encoder
 from skillforge.rollout.environments import EnvConfig, make_environment
@@ -172,6 +173,12 @@ class Collector:
         self, specs: Sequence[EpisodeSpec], temperature: float, progress: Progress = lambda _: None
     ) -> Rollouts:
         return self.pooled(self._rollout(specs, temperature, progress)())
+
+    def collect_with_bar(
+        self, specs: Sequence[EpisodeSpec], temperature: float, terminal: Terminal, title: str
+    ) -> Rollouts:
+        with terminal.stage(title, len(specs), at_once=self._config.rollout.batch_size):
+            return self.collect(specs, temperature, lambda ended: terminal.advance(count=ended))
 
     def collect_ahead(self, specs: Sequence[EpisodeSpec], temperature: float) -> Callable[[], Rollouts]:
         """Start playing with the current weights, on another thread. What is returned waits for the end."""

@@ -78,9 +78,8 @@ class Trainer:
         return self.log_held_out(label, self.play_held_out(label, specs), step)
 
     def play_held_out(self, title: str, specs: Sequence[EpisodeSpec]) -> Rollouts:
-        with self.terminal.stage(f"Evaluation ({title})", len(specs), at_once=self.config.rollout.batch_size):
-            advance = self.terminal.advance
-            rollouts = self.collector.collect(specs, self.config.eval.temperature, lambda n: advance(count=n))
+        temperature = self.config.eval.temperature
+        rollouts = self.collector.collect_with_bar(specs, temperature, self.terminal, f"Evaluation ({title})")
         summary = summarise(rollouts)
         warn_of_dropped(len(rollouts.episodes), rollouts.causes)
         note = dropped_note(summary["success"], summary["tasks"], summary["dropped"])
