@@ -49,6 +49,7 @@ def assess(
         tasks = fixed_sample(split_tasks(collector.environment, split), subject.tasks)
         collector.use_environment(config.env_at(source.steps_trained(folder)))
         specs = collector.held_out_specs(forge, tasks)
+        temperature: float | None = config.eval.temperature
         if subject.policy == "script":
             model, script = "the environment's scripted baseline", _baseline(collector)
             results = collector.pooled(collector.runner.run(specs, script))
@@ -56,6 +57,7 @@ def assess(
             precision = playing_precision(config, cluster.device.type, trained=source.has_trained_weights)
             collector.load(model, trainable=False, precision=precision, shards=shards)
             results = collector.collect_with_bar(specs, config.eval.temperature, terminal, "Evaluation")
+            temperature = collector.temperature_used(config.eval.temperature)
     api = config.api if subject.policy != "script" else None
     result = summarise(results) | {
         "split": split,
@@ -63,7 +65,7 @@ def assess(
         "skills": skills,
         "library_hash": library_hash(forge.library),
         "sampling": {
-            "temperature": config.eval.temperature if not api or api.temperature is None else api.temperature,
+            "temperature": temperature,
             "actions": collector.prompts.config.actions,
             "seed": config.seed,
         },

@@ -41,7 +41,7 @@ class OpenAIChat:
         """Tokens of every answer that reported them, retries and checks included."""
         self._config = config
         self._key = config.api_key()
-        # What follows is touched on the background loop alone, and so needs no lock.
+        # What follows is changed on the background loop alone, and so needs no lock.
         self._connections: dict[int, Connection] = {}
         self._dialect = Dialect()
         self._reasons = self._is_llama_cpp = False
@@ -59,6 +59,11 @@ class OpenAIChat:
         return self._is_llama_cpp and (
             asyncio.run_coroutine_threadsafe(self._prompt_ignores_tools(), background_loop()).result()
         )
+
+    def temperature(self, asked: float) -> float | None:
+        """What the server is sent in place of `asked`. None once it has refused one, and uses its own."""
+        body = self._dialect.body(self._config, replace(PING, temperature=asked), PING_TOKENS)
+        return body.get("temperature")
 
     def submit(self, request: ChatRequest) -> Future[ChatReply]:
         """Fails with `ModelUnavailable` or `RequestRefused`. Cancelling it hangs up on the server.

@@ -174,6 +174,13 @@ class Collector:
     ) -> Rollouts:
         return self.pooled(self._rollout(specs, temperature, progress)())
 
+    def temperature_used(self, asked: float) -> float | None:
+        """Collective. None if the policy's server chose its own, which shows only after some play."""
+        if not self._api:
+            return asked
+        sent = self._cluster.gather([self._api.temperature(asked)])
+        return None if None in sent else sent[0]
+
     def collect_with_bar(
         self, specs: Sequence[EpisodeSpec], temperature: float, terminal: Terminal, title: str
     ) -> Rollouts:

@@ -86,7 +86,8 @@ def _step(trainer: Trainer, step: int, episodes: int) -> float | None:
     specs = [spec for group in trainer.cluster.share(plan.groups) for spec in group]
     rollouts = trainer.collector.collect(specs, config.eval.temperature)
     trainer.record(rollouts, earlier=plan.earlier)
-    if _is_greedy(config) and trainer.collector.environment.deterministic:
+    greedy = trainer.collector.temperature_used(config.eval.temperature) == 0
+    if greedy and trainer.collector.environment.deterministic:
         progress.played |= {_key(config, episode): episode.success for episode in rollouts.episodes}
     success = fmean(episode.success for episode in rollouts.episodes)
     metrics = {
@@ -125,11 +126,6 @@ def _plan(trainer: Trainer, step: int, episodes: int) -> _Plan:
             plan.earlier += known
             episodes -= len(new)
     return plan
-
-
-def _is_greedy(config: RunConfig) -> bool:
-    own = config.api.temperature if config.api else None
-    return (config.eval.temperature if own is None else own) == 0
 
 
 def _key(config: RunConfig, episode: Episode) -> str:

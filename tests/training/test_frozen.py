@@ -8,7 +8,7 @@ from skillforge.records.folder import open_run
 from skillforge.run.settings import config_for_run
 from skillforge.skills.sources import load_library
 from skillforge.training import frozen
-from tests.support.mock_openai import mock_openai
+from tests.support.mock_openai import error, mock_openai
 from tests.support.routing import copy_the_feedback, follow_the_skill, write_routing
 from tests.support.runs import command
 
@@ -54,6 +54,34 @@ def test_no_greedy_episode_is_played_twice_and_a_spent_task_set_ends_the_run(for
     training = Counter(json.dumps(body["messages"]) for body in episodes if "train_case" in str(body))
     assert set(training.values()) == {1}
     assert summary["verdict"]["stopped"].startswith("every training task had been played")
+
+
+def refusing_a_temperature(body):
+    return error(400, "`temperature` is deprecated.") if "temperature" in body else follow_the_skill(body)
+
+
+SAMPLING = [
+    pytest.param(refusing_a_temperature, [], None, id="refused"),
+    pytest.param(follow_the_skill, ["api.temperature=0.5"], 0.5, id="api"),
+    pytest.param(follow_the_skill, ["api.extra_body={temperature: 0.7}"], 0.7, id="extra_body"),
+]
+
+
+@pytest.mark.parametrize(("policy", "settings", "temperature"), SAMPLING)
+def test_a_sampled_outcome_is_not_taken_for_the_only_one(forge, data, policy, settings, temperature):
+    library = [f"skills.path={data / 'polluted.json'}", "forge.mutation=false", "forge.budget=200"]
+    summary, episodes, _ = forge(*library, *settings, policy=policy)
+    training = [body for body in episodes if "train_case" in str(body)]
+    assert {body.get("temperature") for body in training} - {0} == {temperature}
+    assert summary["verdict"]["stopped"].startswith("forge.budget")
+
+
+@pytest.mark.parametrize(("policy", "settings", "temperature"), [*SAMPLING, (follow_the_skill, [], 0)])
+def test_an_evaluation_records_the_temperature_that_the_server_took(data, policy, settings, temperature):
+    with mock_openai(policy) as api:
+        served = [f"api.base_url={api.base_url}", "api.model=mock", "skills.embedder=null", *settings]
+        result = command("eval", "routing", f"env.path={data / 'rows'}", *served)
+    assert result["sampling"]["temperature"] == temperature
 
 
 def test_a_wrong_skill_is_replaced(forge, data, run):
