@@ -88,9 +88,11 @@ def _results(results: Results) -> list[str]:
     caveat = "" if results.own else " **The exported checkpoint, with its settings, has not played them.**"
     if results.split == "validation":
         caveat += " These tasks may also have chosen the library, which flatters it."
+    own_temperature = results.temperature is None
+    sampling = "the server's own temperature" if own_temperature else f"temperature {results.temperature:g}"
     return [
         f"The run measured these on held-out tasks of the {_code(results.split)} split, with one seed, at "
-        f"temperature {results.temperature:g}. Brackets hold 95% intervals over the tasks.{caveat}",
+        f"{sampling}. Brackets hold 95% intervals over the tasks.{caveat}",
         "\n".join(rows),
     ]
 

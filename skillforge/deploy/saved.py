@@ -50,7 +50,8 @@ class Results(BaseModel):
     environment: str
     split: str
     steps: int
-    temperature: float
+    temperature: float | None
+    """None if the policy's server refused the run's, and used its own."""
     evaluations: dict[str, Evaluation]
     own: str | None
     """The label of the evaluation that this very policy and library played, if one did."""
@@ -228,6 +229,9 @@ def _results(source: Source, folder: Path) -> Results:
     # A run under a budget plays the validation split alone.
     if split := found.get("final", {}).get("split"):
         stored["split"] = split
+    # An API may have taken another than `eval.temperature`. Earlier releases did not record which.
+    if sampled := [each["sampling"] for each in found.values() if "sampling" in each]:
+        stored["temperature"] = sampled[-1]["temperature"]
     results = {"environment": _environment_name(config), "steps": steps, "own": own if same else None}
     return validate(Results, stored | results | {"evaluations": found}, str(folder))
 

@@ -49,7 +49,6 @@ def assess(
         tasks = fixed_sample(split_tasks(collector.environment, split), subject.tasks)
         collector.use_environment(config.env_at(source.steps_trained(folder)))
         specs = collector.held_out_specs(forge, tasks)
-        temperature: float | None = config.eval.temperature
         if subject.policy == "script":
             model, script = "the environment's scripted baseline", _baseline(collector)
             results = collector.pooled(collector.runner.run(specs, script))
@@ -57,18 +56,14 @@ def assess(
             precision = playing_precision(config, cluster.device.type, trained=source.has_trained_weights)
             collector.load(model, trainable=False, precision=precision, shards=shards)
             results = collector.collect_with_bar(specs, config.eval.temperature, terminal, "Evaluation")
-            temperature = collector.temperature_used(config.eval.temperature)
+        sampling = collector.held_out_sampling()
     api = config.api if subject.policy != "script" else None
     result = summarise(results) | {
         "split": split,
         "model": api.model if api else str(shards or model),
         "skills": skills,
         "library_hash": library_hash(forge.library),
-        "sampling": {
-            "temperature": temperature,
-            "actions": collector.prompts.config.actions,
-            "seed": config.seed,
-        },
+        "sampling": sampling,
         "data_hash": fingerprint([[task.id, task.text] for task in tasks]),
         "task_ids": [episode.task.id for episode in results.episodes],
         "dropped_causes": results.causes,

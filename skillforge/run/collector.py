@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -180,6 +180,14 @@ class Collector:
             return asked
         sent = self._cluster.gather([self._api.temperature(asked)])
         return None if None in sent else sent[0]
+
+    def held_out_sampling(self) -> dict[str, Any]:
+        """Collective. How the evaluation that was just played drew its replies."""
+        return {
+            "temperature": self.temperature_used(self._config.eval.temperature),
+            "actions": self.prompts.config.actions,
+            "seed": self._config.seed,
+        }
 
     def collect_with_bar(
         self, specs: Sequence[EpisodeSpec], temperature: float, terminal: Terminal, title: str

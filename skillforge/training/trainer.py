@@ -92,7 +92,7 @@ class Trainer:
         self._log_episodes(rollouts, rollouts.episodes)
         tested = label in ("sft", "final") and not (self.progress.frozen and self.config.forge.budgeted)
         self.metrics("eval", step, as_metrics("test" if tested else label, summary))
-        return summary
+        return summary | {"sampling": self.collector.held_out_sampling()}
 
     def _log_episodes(self, rollouts: Rollouts, episodes: Sequence[Episode]) -> None:
         if self.log:

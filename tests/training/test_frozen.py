@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import yaml
 
+from skillforge.deploy.saved import open_agent
 from skillforge.records.folder import open_run
 from skillforge.run.settings import config_for_run
 from skillforge.skills.sources import load_library
@@ -82,6 +83,20 @@ def test_an_evaluation_records_the_temperature_that_the_server_took(data, policy
         served = [f"api.base_url={api.base_url}", "api.model=mock", "skills.embedder=null", *settings]
         result = command("eval", "routing", f"env.path={data / 'rows'}", *served)
     assert result["sampling"]["temperature"] == temperature
+
+
+@pytest.mark.parametrize(("policy", "settings", "temperature"), [*SAMPLING, (follow_the_skill, [], 0)])
+def test_a_model_card_states_the_temperature_that_the_server_took(
+    forge, run, tmp_path, policy, settings, temperature
+):
+    summary, *_ = forge("forge.budget=60", *settings, policy=policy)
+    command("export", run, "--model", tmp_path / "agent")
+    stated = "the server's own temperature" if temperature is None else f"temperature {temperature}"
+    assert f"with one seed, at {stated}. " in (tmp_path / "agent" / "README.md").read_text()
+    assert summary["evaluations"]["final"]["sampling"]["temperature"] == temperature
+    assert (
+        open_agent(tmp_path / "agent", ["api.base_url=http://127.0.0.1"]).results.temperature == temperature
+    )
 
 
 def test_a_wrong_skill_is_replaced(forge, data, run):
