@@ -41,9 +41,9 @@ forge:
   budget: 1000
   failures_shown: 1  # A teacher this small mixes the numbers of several.
   max_child_chars: 300
-  max_mutations: 24
+  max_mutations: 32
   failure_categories: []
 teacher:
   model: HuggingFaceTB/SmolLM3-3B
   temperature: 0
-  concurrency: 24
+  concurrency: 32

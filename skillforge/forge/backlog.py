@@ -14,8 +14,8 @@ ALIKE = 0.5
 """Two tasks are alike if they are nearer than this share of the way from an average pair to equality."""
 FIRST_REACH, STIFFNESS = 0.35, 8
 """Such a share is the first guess at a skill's reach. To move it all the way takes so many more wins."""
-GIVE_UP_AFTER = 2
-"""The tasks of a group for which the teacher has twice written in vain."""
+GIVE_UP_AFTER = 3
+"""The tasks of a group for which the teacher has written in vain."""
 
 Likeness = Callable[[Sequence[str]], np.ndarray]
 """Of each of some texts to each, up to 1."""
@@ -43,18 +43,25 @@ class Backlog:
 
 
 def groups(
-    failures: Sequence[Transcript], resisted: Sequence[str], wins: Sequence[Transcript], likeness: Likeness
+    failures: Sequence[Transcript],
+    resisted: Sequence[str],
+    wins: Sequence[Transcript],
+    likeness: Likeness,
+    taught: Sequence[str] = (),
 ) -> list[list[Transcript]]:
     """Failures that one skill might mend, the largest group first. Its first is the one to solve.
 
+    One that is like the `taught` tasks, which have a skill, comes last: the policy has often just slipped.
     The wins show how near any two tasks are, since the failures may all be of one kind.
     """
     count = len(failures)
     if not count:
         return []
-    near = likeness([*(each.task for each in failures), *resisted, *(each.task for each in wins)])
-    usual = _usual(near)
+    texts = [*(each.task for each in failures), *resisted, *(each.task for each in wins)]
+    near = likeness([*texts, *taught])
+    usual = _usual(near[: len(texts), : len(texts)])
     alike = near[:count] >= usual + ALIKE * (1 - usual) + 1e-6
+    covered = alike[:, len(texts) :].any(axis=1)
     open_ = alike[:, count : count + len(resisted)].sum(axis=1) < GIVE_UP_AFTER
     feedback = np.array(_telling([failure.feedback for failure in failures]), dtype=object)
     same = (feedback[:, None] == feedback) & (feedback != "")
@@ -67,8 +74,9 @@ def groups(
         members = np.flatnonzero(alike[first] & open_).tolist()
         members.sort(key=lambda each: (not failures[each].earlier, each != first, -near[first, each]))
         open_[members] = False
-        found.append([failures[each] for each in members])
-    return found
+        found.append(members)
+    found.sort(key=lambda members: (covered[members].mean() > 0.5, not failures[members[0]].earlier))
+    return [[failures[each] for each in members] for members in found]
 
 
 def _telling(feedback: list[str]) -> list[str]:

@@ -261,7 +261,7 @@ class Cycle:
         if refusal:
             code, why = refusal
             if code not in ("merged", "no_reply"):
-                self._teaching.refused(request, child, why)
+                self._teaching.refused(request, child, code, why)
             self._log("mutation_failed", parent or Skill("", "a new skill", ""), why, code, **exchange)
         elif tryout and child:
             self.library.add(child := replace(child, id=teacher.free_id(child.parent, self.library)))

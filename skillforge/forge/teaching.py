@@ -19,6 +19,8 @@ from skillforge.skills.skill import Skill, State
 
 SKILLS_SHOWN = 2
 """To the teacher, of those that the failure had."""
+TASKS_COMPARED = 8
+"""Of each skill's own, to tell whether a failure is of its kind."""
 TRYOUT_EPISODES = 4
 """The most for one draft: the teacher's solution, two failures, and a success."""
 PROBES_PER_REQUEST = TRYOUT_EPISODES + 2
@@ -94,10 +96,11 @@ class Teaching:
     def _in_turns(self) -> list[tuple[str, list[Transcript]]]:
         """The task types take turns with their groups, since one skill may mend all of a type."""
         ledger, ranked = self._ledger, []
+        taught = [task for skill in self._library.living() for task in skill.tasks[:TASKS_COMPARED]]
         for name, failures in sorted(ledger.type_failures.items()):
             wins, past = self._backlog.wins.get(name, []), ledger.baselines.previous.get(name)
-            groups = backlog.groups(failures, self._backlog.resisted, wins, self._likeness)
-            for turn, group in enumerate(sorted(groups, key=lambda group: not group[0].earlier)):
+            groups = backlog.groups(failures, self._backlog.resisted, wins, self._likeness, taught)
+            for turn, group in enumerate(groups):
                 ranked.append(((turn, -len(group), past.mean if past else 0), name, group))
         return [(name, group) for _, name, group in sorted(ranked, key=lambda each: each[0])]
 
@@ -245,17 +248,20 @@ class Teaching:
             own = tryout.mended or tryout.request.transcripts
             adopt(self._library, skill_id, [*inherited, *(each.task for each in own)])
 
-    def refused(self, request: MutationRequest, child: Skill | None, why: str) -> None:
-        """The failure goes back once, with what happened."""
+    def refused(self, request: MutationRequest, child: Skill | None, code: str, why: str) -> None:
+        """The failure goes back once, with what happened, unless that would only bring the same reply."""
         if request.parent or not request.transcripts:
             return
         failure, *alike = self._groups.get(request.transcripts[0].id) or request.transcripts
-        if failure.earlier:
+        waiting = self._ledger.type_failures.setdefault(failure.type, [])
+        # A teacher stands by its solution, and by a skill that it was shown. Another task may move it.
+        if (stands := bool(alike) and code in ("wrong_solution", "near_copy")) or failure.earlier:
             self._backlog.resisted = [*self._backlog.resisted, failure.task][-backlog.MAX_FAILURES :]
+            waiting += alike if stands else ()
             return
         rule = f'"{child.principle.splitlines()[0]}"' if child else "reply"
         again = replace(failure, earlier=f"Your last skill, {rule}, was refused: {why}. Write another.")
-        self._ledger.type_failures.setdefault(failure.type, []).extend([*alike, again])
+        waiting += [*alike, again]
 
 
 def _task(transcript: Transcript) -> Task:

@@ -122,13 +122,13 @@ def test_a_skill_that_retrieval_missed_adopts_the_task_with_no_request():
 
 
 @pytest.mark.parametrize(
-    ("written", "code"),
+    ("written", "code", "returns"),
     [
-        (reply("Use the long pole.", "long pole"), "wrong_solution"),
-        (reply("Push it hard.", "brass key"), "mends_nothing"),
+        (reply("Use the long pole.", "long pole"), "wrong_solution", [False, True, False, False]),
+        (reply("Push it hard.", "brass key"), "mends_nothing", [False, True] * 3),
     ],
 )
-def test_a_bad_draft_goes_back_once_and_a_group_that_resists_is_given_up(written, code):
+def test_a_bad_draft_goes_back_once_and_a_group_that_resists_is_given_up(written, code, returns):
     doors = Doors(lambda request: written)
     won = [(door, n) for door in ("vault", "hatch") for n in range(3)]
     doors.forge.record(
@@ -138,7 +138,30 @@ def test_a_bad_draft_goes_back_once_and_a_group_that_resists_is_given_up(written
         doors.play(f"gate-{step}")
         assert set(refusals(doors.cycle(4 * step))) <= {code}
     assert not doors.forge.library.living() and doors.forge.settled
-    assert ["was refused" in each for each in doors.asked] == [False, True] * 2
+    assert ["was refused" in each for each in doors.asked] == returns
+
+
+def test_a_wrong_solution_moves_on_to_an_alike_task():
+    doors = Doors(
+        lambda request: sound(request) if len(doors.asked) > 1 else reply("Kick it.", "a kick"),
+        config={"max_mutations": 1, "failures_shown": 1},
+    )
+    doors.play("gate-1", "gate-2", "vault-1")
+    assert refusals(doors.cycle()) == ["wrong_solution"]
+    assert len(kinds(doors.cycle(8) + doors.cycle(12), "added")) == 2
+    first, second = (each for each in doors.asked if "gate" in each)
+    assert "was refused" not in second and ("wide 1" in first) != ("wide 1" in second)
+
+
+def test_a_kind_with_no_skill_comes_before_a_larger_one_that_has_one():
+    failures = [Transcript("", task=f"{WORDS[door]} {n}") for n, door in enumerate(("gate", "gate", "vault"))]
+    wins = [Transcript("", task=WORDS["hatch"])]
+
+    def firsts(*taught):
+        groups = backlog.groups(failures, (), wins, TypeRetriever().likeness, taught)
+        return [group[0].task.split()[0] for group in groups]
+
+    assert firsts() == ["swing", "unseal"] and firsts(f"{WORDS['gate']} 9") == ["unseal", "swing"]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +236,7 @@ class ByDoor:
 
 
 def test_a_task_that_no_written_skill_reaches_gets_none():
-    doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1})
+    doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1, "failures_shown": 1})
     doors.play("gate-1", "gate-2", "vault-1", "hatch-1")
     (written,) = kinds(doors.cycle(), "added")
     doors.forge.library.update(replace(doors.forge.library[written], state=State.ACTIVE))
