@@ -198,6 +198,7 @@ def read_config(
     """`resumed` is the stored config of a run that goes on. What it settled at its start still holds."""
     written, earlier = _written(path, overrides), dict(flat_keys(upgraded(resumed or {})))
     where = f"{path} with its overrides" if overrides else str(path)
+    where = "The settings" if _own_environment(path, overrides) else where
     given = dict(flat_keys(settings := _anchored(written, overrides, path.parent)))
     if resumed and upgraded_settings(resumed.get("forge")) != resumed.get("forge") and "forge" in settings:
         settings["forge"] = upgraded_settings(settings["forge"])  # It may be started again as it first was.
