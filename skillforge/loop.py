@@ -97,7 +97,8 @@ def _step(trainer: Trainer, sampler: Sampler, step: int) -> tuple[str, bool]:
             sampler.recorded(step, evidence)
         # Weighed before the cycle, which may change the forge during the update.
         own, tied = (batch.rollouts.own.trajectories, batch.tied) if batch else ([], frozenset[int]())
-        taught = lessons(own, trainer.forge, Weights(config, step, tied)) if learner else []
+        kept, weights = trainer.progress.successes, Weights(config, step, tied)
+        taught = lessons(own, kept, trainer.forge, weights, trainer.cluster) if learner else []
         writes = sampler.cycle_after(step)
         cycle = None if writes is None else start_cycle(trainer, step, writes)
         if batch and learner:

@@ -75,7 +75,7 @@ class Progress(BaseModel):
     """A fault stopped the run between this step and its validation."""
     checkpoints: int = 0
     successes: list[Trajectory] = []
-    """What the cold start will learn from, until it has."""
+    """What the cold start will learn from, until it has. Then the turns that distillation may review."""
     evaluations: dict[str, Any] = {}
     best_success: float = -1.0
     best_checkpoint: str | None = None

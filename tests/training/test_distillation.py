@@ -18,7 +18,7 @@ from skillforge.rollout.episode import Trajectory
 from skillforge.rollout.prompt import PromptBuilder, TurnContext
 from skillforge.run.config import GrpoConfig
 from skillforge.training.learner import Learner
-from skillforge.training.lessons import lessons
+from skillforge.training.lessons import KEPT_TURNS, LEAST_TURNS, lessons
 from skillforge.training.ties import Weights
 from tests.support.agents import ROUTE, ask
 from tests.support.doors import Doors
@@ -29,6 +29,15 @@ from tests.training.test_objective import keep_gradients, scored_samples
 from tests.training.test_processes import reopened
 
 TASK = Task("t", "Leave the room.")
+
+
+def taught(own, forge, kept=None, step=1, **settings):
+    return lessons(own, [] if kept is None else kept, forge, Weights(GrpoConfig(**settings), step), Cluster())
+
+
+def wins(count, shown, first=0):
+    episode = Episode(TASK, True, (shown,), (Turn("", ""),))
+    return [Trajectory(replace(episode, group=n), (Sample((3,), (first + n,)),)) for n in range(count)]
 
 
 @pytest.mark.parametrize("constrained", [False, True])
@@ -67,7 +76,7 @@ def test_a_lesson_has_the_very_prompt_of_an_episode_with_no_skills(tight):
         limit = len(encoder.request(contexts[2]).prompt) - 1
         encoder.prompts.config = config.model_copy(update={"max_prompt_tokens": limit})
     samples = [encoder.aided(encoder.imitation(each, "left", ""), each) for each in contexts]
-    found = lessons([Trajectory(episode, tuple(samples))], None, Weights(GrpoConfig(distil_wins="all"), 1))
+    found = taught([Trajectory(episode, tuple(samples))], Forge(library()), distil_wins="all")
     expected = [encoder.imitation(replace(contexts[n], skills=()), "left", "") for n in (0, 2)]
     assert [sample for _, sample, _ in found] == expected and expected[0].allowed
     kept = ["A sign says" in chat.text(each.prompt) for each in (samples[2], expected[1])]
@@ -82,7 +91,7 @@ def test_only_wins_with_a_skill_that_helps_are_learned():
 
     def weights(success, *shown, **settings):
         trajectory = Trajectory(Episode(TASK, success, shown, (Turn("", ""),)), (Sample((3,), (4,)),))
-        return [weight for *_, weight in lessons([trajectory], forge, Weights(GrpoConfig(**settings), 1))]
+        return [weight for *_, weight in taught([trajectory], forge, **settings)]
 
     [chance] = weights(True, "good")
     assert 0.7 < chance <= 1 and weights(True, "good", distil=0.5) == [chance / 2]
@@ -94,6 +103,23 @@ def test_only_wins_with_a_skill_that_helps_are_learned():
         == []
     )
     assert weights(True, "bad", distil_wins="all") == weights(True, distil_wins="all") == [1]
+
+
+def test_a_step_with_few_wins_is_filled_up_with_earlier_ones_whose_skill_still_helps():
+    forge, kept = Forge(library(skill("good"), skill("bad")), ForgeConfig(retirement=False), top_k=2), []
+    assert len(taught(wins(10, "good") + wins(10, "bad", first=10), forge, kept)) == len(kept) == 20
+    filled = taught(wins(9, "good", first=20), forge, kept, step=2)
+    assert len({sample.completion for _, sample, _ in filled}) == LEAST_TURNS
+    assert len(taught(wins(LEAST_TURNS, "good"), forge, kept, step=3)) == LEAST_TURNS and len(kept) == 29
+
+    for step in range(1, 17):
+        play(forge, lambda shown, _: 0.4 + 0.4 * ("good" in shown) - 0.3 * ("bad" in shown), step)
+    forge.cycle(16)
+    reviewed = {sample.completion[0] for _, sample, _ in taught([], forge, kept, step=17)}
+    assert len(reviewed) > 10 and reviewed.isdisjoint(range(10, 20))
+    for step in range(18, 40):
+        taught(wins(20, "good"), forge, kept, step)
+    assert len(kept) == KEPT_TURNS
 
 
 def test_a_default_run_distils_reports_both_successes_and_resumes_exactly(config, finished, run, tmp_path):
