@@ -33,7 +33,7 @@ def grade(reply: Reply, example: Example) -> Grade:
         raise ValueError(f"the answer {example.task.answers[0]!r:.80} is no number")
     if (given := value_of(reply.action)) is None:
         return Grade(0.0, False, "The reply is no arithmetic expression.")
-    right = any(abs(given - answer) <= _tolerance(answer) for answer in answers)
+    right = any(rounds_to(given, answer) for answer in answers)
     return Grade(float(right), right)
 
 
@@ -59,6 +59,8 @@ def _evaluate(node: ast.expr) -> float:
     raise ValueError("not arithmetic")
 
 
-def _tolerance(answer: float) -> float:
+def rounds_to(value: float | None, answer: float) -> bool:
     places = max(LEAST_PLACES, -int(Decimal(repr(answer)).as_tuple().exponent))
-    return max(0.51 * 10.0**-places, RELATIVE_ERROR * abs(answer))
+    return value is not None and abs(value - answer) <= max(
+        0.51 * 10.0**-places, RELATIVE_ERROR * abs(answer)
+    )
