@@ -15,6 +15,8 @@ from skillforge.core.protocols import ChatReply
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_CANDIDATES = 200
+_BACKSLASH = re.compile(r'\\\\|\\(?=(?:times|text|theta|frac|beta|boxed|right)(?![a-z])|[^"/bfnrtu])')
+"""One that is meant as such. Models leave those of LaTeX unescaped, and JSON would read a tab and "imes"."""
 
 
 class UnusableReply(SkillForgeError):
@@ -31,7 +33,7 @@ def parse_reply(reply: ChatReply, kind: type[Model]) -> Model:
     bare = reply.text.strip()
     text = bare if bare.startswith("{") and bare.endswith("}") else without_thinking(bare)
     problems = []
-    for candidate in reversed(list(json_objects(text))):
+    for candidate in reversed(list(json_objects(_BACKSLASH.sub(r"\\\\", text)))):
         try:
             return validate(kind, candidate, "the reply does not fit")
         except InputError as error:

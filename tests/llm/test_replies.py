@@ -81,3 +81,9 @@ def test_a_record_of_version_1_still_answers_but_not_for_another_temperature(tmp
             [asking(seed=1, max_tokens=9, temperature=value) for value in (None, 0)]
         )
     assert (old, new.text) == (ChatReply("old", False, 7, 3, (ToolCall("go", {"a": 1}),)), "new")
+
+
+@pytest.mark.parametrize("text", [r"a \times \frac{b}{c}", r"\(\sum x\) in C:\data", r"\beta_i"])
+def test_a_backslash_that_a_model_left_unescaped_is_kept(text):
+    assert parse_reply(ChatReply(f'{{"text": "{text}\\n\\tend"}}'), Note).text == f"{text}\n\tend"
+    assert parse_reply(ChatReply(json.dumps({"text": text})), Note).text == text
