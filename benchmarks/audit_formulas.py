@@ -2,7 +2,7 @@
 
     python -m benchmarks.audit_formulas DATA [key=value ...]
 
-DATA has `rows/` and `right.json`. Held-out questions then score the folder, before and after the audit.
+DATA has `rows/` and `right.json`. Held-out questions then check each verdict, and the folder that is left.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks.coevolution import one_third_wrong
@@ -34,7 +35,7 @@ def _write_tasks(folder: Path, rows: list[Row]) -> None:
     for number, row in enumerate(rows):
         grade = shlex.join([sys.executable, "-c", _GRADE.format(answer=float(row["answer"]))])
         write_text(folder / f"q{number}/instruction.md", row["question"])
-        write_text(folder / f"q{number}/tests/test.sh", f"PYTHONPATH={shlex.quote(str(_ROOT))} {grade}\n")
+        write_text(folder / f"q{number}/tests/test.sh", f"{grade}\n")
 
 
 def _write_skills(folder: Path, skills: dict[str, Row]) -> None:
@@ -73,7 +74,7 @@ def main() -> None:
         return [row for each in right for row in [r for r in found if r["formula"] == each["name"]][:most]]
 
     _write_tasks(out / "tasks", rows("train", TASKS_EACH))
-    _write_tasks(out / "held-out/test", rows("validation") + rows("test"))
+    _write_tasks(out / "held-out", held_out := rows("validation") + rows("test"))
     _write_skills(out / "found", skills)
     recipe = read_config(find_config("formulas"), [f"env.path={args.data / 'rows'}"])
     agent, model = _agent(recipe, out / "opening.json"), [f"model.name={recipe.model.name}", *args.settings]
@@ -81,30 +82,33 @@ def main() -> None:
     flags += ["--jobs", 16, "--fail-on", "none", "--out", out / "audit", "--resume"]
     audit = _command("audit", out / "found", *model, *flags)
     verdicts = {row["id"]: row for row in audit["skills"]}
+    kept = {name: skill for name, skill in skills.items() if verdicts[name]["verdict"] != "harms"}
+    _write_skills(out / "audited", kept)
+
+    def wins(name: str, *choice: str) -> list[bool]:
+        if not (scored := out / f"scored-{name}").exists():
+            words = [f"env.path={out / 'held-out'}", "eval.temperature=0", *choice]
+            _command("eval", out / "audit/config.yaml", *words, "--split", "train", "--out", scored)
+        won = {episode.task.id: episode.success for episode in open_run(scored).episodes("eval")}
+        return [won[f"q{number}"] for number in range(len(held_out))]
+
+    bare, found = wins("none", "--skills", "none"), wins("found")
+    audited = wins("audited", f"skills.path={out / 'audited'}")
+
+    def gain(skill: Row) -> float:
+        return fmean(found[n] - bare[n] for n, row in enumerate(held_out) if row["formula"] == skill["name"])
+
     print_rows(
         [
             {"formula": skill["name"], "planted": "right" if skill in right else "wrong"}
-            | {key: verdicts[name][key] for key in ("verdict", "effect", "loaded")}
+            | {key: verdicts[name][key] for key in ("verdict", "effect")}
+            | {"held_out_gain": gain(skill)}
             for name, skill in skills.items()
         ]
     )
-
-    def wins(folder: str) -> list[bool]:
-        if not (scored := out / f"scored-{folder}").exists():
-            words = [f"env.path={out / 'held-out'}", f"skills.path={out / folder}", "eval.temperature=0"]
-            _command("eval", out / "audit/config.yaml", *words, "--split", "test", "--out", scored)
-        episodes = sorted(open_run(scored).episodes("eval"), key=lambda each: each.task.id)
-        return [each.success for each in episodes]
-
-    _write_skills(
-        out / "audited", {n: each for n, each in skills.items() if verdicts[n]["verdict"] != "harms"}
-    )
-    before, after = wins("found"), wins("audited")
-    gains = [float(new) - old for old, new in zip(before, after, strict=True)]
-    shares = {"as_found": sum(before) / len(gains), "audited": sum(after) / len(gains)}
-    print_rows(
-        [{"runs": audit["episodes"], "held_out": len(gains), **shares, "gain": paired_interval(gains)}]
-    )
+    shares = {"no_skills": fmean(bare), "as_found": fmean(found), "audited": fmean(audited)}
+    interval = paired_interval([float(new) - old for old, new in zip(found, audited, strict=True)])
+    print_rows([{"runs": audit["episodes"], "held_out": len(held_out), **shares, "gain": interval}])
 
 
 if __name__ == "__main__":
