@@ -116,20 +116,20 @@ class _GatherAgain(torch.autograd.Function):
 
 
 def _blocks(branches: Sequence[Branch], kind: str) -> Iterator[list[_Span]]:
-    """Join neighbouring spans while that costs less than a block of their own would."""
+    """A span joins its neighbours while that lowers the mean of what each costs beyond its own pairs."""
     block: list[_Span] = []
-    queries = keys = 0
+    queries = keys = waste = 0
     for span in _spans(branches, _MAX_QUERIES[kind]):
+        alone = _GATHER_COST * len(span.path) + _CALL_COST[kind]
         if block:
             added = len(span.path) - shared_length(block[-1].path, span.path)
-            joined = (queries + _GATHER_COST) * added + span.queries * (keys + added)
-            alone = (span.queries + _GATHER_COST) * len(span.path) + _CALL_COST[kind]
-            if joined <= alone and queries + span.queries <= _MAX_QUERIES[kind]:
+            joined = (queries + _GATHER_COST) * added + span.queries * (keys + added - len(span.path))
+            if joined <= min(alone, waste / len(block)) and queries + span.queries <= _MAX_QUERIES[kind]:
                 block.append(span)
-                queries, keys = queries + span.queries, keys + added
+                queries, keys, waste = queries + span.queries, keys + added, waste + joined
                 continue
             yield block
-        block, queries, keys = [span], span.queries, len(span.path)
+        block, queries, keys, waste = [span], span.queries, len(span.path), alone
     yield block
 
 
