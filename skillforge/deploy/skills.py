@@ -92,7 +92,7 @@ def load_skills(path: Path | str, *, embedder: Embedder | None = None) -> Skills
         run, forged = _run_of(path), (path / STATE_FILE).is_file()
         settings = validate(_Settings, _stored_settings(path, run, forged), str(path))
     if not embedder and settings.embedder:
-        embedder = LocalEmbedder(settings.embedder, without_torch=True)
+        embedder = LocalEmbedder(settings.embedder, without_torch=True, lean=True)
     if forged:
         forge = Forge.load(path, embedder=embedder)
     else:

@@ -104,12 +104,18 @@ class LocalEmbedder:
     """Loads at its first use. A `quick` one computes in bf16 on a CPU that has instructions for it.
 
     `without_torch` runs the default model in NumPy, whose vectors differ from torch's in their last bits.
+    There, `lean` trades speed for memory.
     """
 
     def __init__(
-        self, name: str = DEFAULT_EMBEDDER, *, quick: bool = False, without_torch: bool = False
+        self,
+        name: str = DEFAULT_EMBEDDER,
+        *,
+        quick: bool = False,
+        without_torch: bool = False,
+        lean: bool = False,
     ) -> None:
-        self.name, self._quick = name, quick
+        self.name, self._quick, self._lean = name, quick, lean
         self._in_numpy = without_torch and name == DEFAULT_EMBEDDER
         self._lock = threading.Lock()  # A fast tokenizer cannot serve two threads.
 
@@ -120,7 +126,7 @@ class LocalEmbedder:
                 return self._sentence_transformer()
             from skillforge.model.bert import MeanPooledBert
 
-            return MeanPooledBert(self.name)
+            return MeanPooledBert(self.name, lean=self._lean)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the embedder {self.name}: {str(error).splitlines()[0]}") from error
 
