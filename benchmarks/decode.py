@@ -110,7 +110,9 @@ def _ollama(bench: DecodeBench, gguf: Path, rows: int, threads: int) -> Iterator
         return client.post("/api/generate", json=body).raise_for_status().json().get("eval_count", 0)
 
     def decode(tokens: int) -> int:
-        return sum(pool.map(partial(ask, tokens), range(rows)))
+        if not all(counts := list(pool.map(partial(ask, tokens), range(rows)))):
+            raise RunStopped(f"Ollama broke off a reply. {gguf} may overflow in its precision.")
+        return sum(counts)
 
     with (
         tempfile.TemporaryDirectory() as home,

@@ -38,6 +38,7 @@ _API = f"{_ROWS} api.base_url={{url}} api.model=player wandb.mode=disabled"
 _TINY = f"{_ROWS} model.name=tiny rollout.max_reply_tokens=8 wandb.mode=disabled forge.enabled=false"
 _ENCODER = "embedder=sentence-transformers/all-MiniLM-L6-v2"
 _MEMORY = "--data histories.json --run memory"
+_SAVE_A_TINY_MODEL = ">import skillforge.bench.random_model as r; r.save_random_model(Path('tiny'))"
 _CALLS = "import skillforge as s; from benchmarks.help_desk import *; "
 
 
@@ -77,12 +78,14 @@ JOBS = {
         "--budget {n} --out audited",
         *(20, "runs at most"),
     ),
-    "distill": Job(f"distill forged {_TEACHER} --trust", 100, "episodes", "forge", "forged/**/*.jsonl"),
+    "distill": Job(
+        f"distill forged {_TEACHER} --trust --out new.json", 100, "episodes", "forge", "forged/**/*.jsonl"
+    ),
     "report": Job("report forged --out report.html", 100, "episodes", "forge", "forged/**/*.jsonl"),
     "view": Job("view forged --port 0", 1, "clients", "forge", asks="/"),
     "compare": Job("compare scored scored", 100, "episodes", "eval", "scored/**/*.jsonl"),
     "export --out": Job("export forged --out tables", 100, "episodes", "forge", "forged/**/*.jsonl"),
-    "export --skills": Job("export forged --skills proven --unproven", 100, "episodes", "forge"),
+    "export --skills": Job("export audited --skills proven --unproven", 20, "runs at most", "audit"),
     "skills list": Job("skills list skills.json", 50, "skills", reads="skills.json"),
     "skills export": Job("skills export skills.json folders", 50, "skills", reads="skills.json"),
     "skills import": Job("skills import skills.json --store store", 50, "skills", reads="skills.json"),
@@ -144,9 +147,8 @@ def run(args: argparse.Namespace) -> list[Row]:
         ):
             help_desk.write_inputs(folder := Path(scratch), scale, bench.seed)
             if "train" in wanted:
-                from skillforge.bench.random_model import save_random_model
-
-                save_random_model(folder / "tiny")
+                # Not in this process, since a child's peak memory starts from its parent's.
+                _measure(_SAVE_A_TINY_MODEL, folder)
             for name, job in ((name, job) for name, job in JOBS.items() if name in wanted):
                 served.clear()
                 size = job.size * scale

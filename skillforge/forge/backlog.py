@@ -61,7 +61,7 @@ def groups(
     near = likeness([*texts, *taught])
     usual = _usual(near[: len(texts), : len(texts)])
     alike = near[:count] >= usual + ALIKE * (1 - usual) + 1e-6
-    covered = alike[:, len(texts) :].any(axis=1)
+    covered = np.count_nonzero(alike[:, len(texts) :], axis=1) > 0
     open_ = alike[:, count : count + len(resisted)].sum(axis=1) < GIVE_UP_AFTER
     feedback = np.array(_telling([failure.feedback for failure in failures]), dtype=object)
     same = (feedback[:, None] == feedback) & (feedback != "")

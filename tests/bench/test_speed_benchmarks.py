@@ -27,3 +27,9 @@ def test_a_part_that_fails_costs_no_other_and_is_the_only_one_run_again(tmp_path
     assert "step: ZeroDivisionError" in capsys.readouterr().err and not trls
     monkeypatch.setattr("skillforge.bench.gpu.time_ours", lambda *_: steps.pop())
     assert command(*words)["speedup"] == 2.5
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_everything_runs_jobs_after_those_that_they_read():
+    rows = command("bench", "everything", "only=[compare]", "scales=[1]", "latency=0")
+    assert [(row["job"], row["requests"] >= 100) for row in rows] == [("eval", True), ("compare", False)]
