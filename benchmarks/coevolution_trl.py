@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 
+from skillforge.bench.trl_step import CompletionLogits
 from skillforge.core.types import Episode
 from skillforge.model.cluster import Cluster
 from skillforge.model.linear import use_fast_linear
@@ -38,6 +39,7 @@ def train_with_trl(config: RunConfig, adapter: Path) -> dict[str, Any]:
         learning_rate=grpo.learning_rate,
         lr_scheduler_type=grpo.schedule,
         beta=grpo.kl,
+        router_aux_loss_coef=0.0,  # Granite 4 declares one even where it has no experts.
         temperature=grpo.temperature,
         bf16=dtype == torch.bfloat16,
         use_cpu=cluster.device.type == "cpu",
@@ -60,7 +62,9 @@ def train_with_trl(config: RunConfig, adapter: Path) -> dict[str, Any]:
             return scores
 
         tokenizer = load_tokenizer(config.model.name)
-        trainer = GRPOTrainer(model, reward, arguments, Dataset.from_dict(rows), processing_class=tokenizer)
+        trainer = CompletionLogits(
+            model, reward, arguments, Dataset.from_dict(rows), processing_class=tokenizer
+        )
         started = time.process_time()
         trainer.train()
     seconds = time.process_time() - started

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> dict[str, float]:
         from playwright.sync_api import sync_playwright
     except ModuleNotFoundError:
         raise InputError("playwright is missing. Run: pip install playwright") from None
-    if not (chromium := shutil.which("chromium")):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-headless-shell")):
         raise InputError("This benchmark needs the program chromium on the PATH.")
     with tempfile.TemporaryDirectory() as scratch:
         path = bench.run or Path(scratch, "run")

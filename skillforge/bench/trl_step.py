@@ -64,7 +64,9 @@ class _Stock(GRPOTrainer):
             return super()._generate_and_score_completions(inputs)
 
 
-class _CompletionLogits(_Stock):
+class CompletionLogits(GRPOTrainer):
+    """On a CPU the stock trainer also computes the prompts' logits, which it does not on a GPU."""
+
     def _get_per_token_logps_and_entropies(
         self,
         model: Any,
@@ -85,6 +87,10 @@ class _CompletionLogits(_Stock):
             logprobs.append(selective_log_softmax(logits, ids[:, -logits_to_keep:]))
             entropies.append(entropy_from_logits(logits.detach()) if logits.requires_grad else logprobs[-1])
         return torch.cat(logprobs), torch.cat(entropies), None
+
+
+class _CompletionLogits(_Stock, CompletionLogits):
+    pass
 
 
 def trl_step(
