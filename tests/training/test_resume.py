@@ -34,7 +34,8 @@ def last_checkpoint(run):
 
 
 @pytest.mark.parametrize(
-    ("kills", "settings"), [(20, ()), (4, ("model.lora_rank=0", "forge.credit=paired", "env.workers=1"))]
+    ("kills", "settings"),
+    [(20, ()), (4, ("model.lora_rank=0", "forge.credit=paired", "env.workers=1", "grpo.learning_rate=1e-5"))],
 )
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_like_an_unbroken_one(
     config, tmp_path, kills, settings
