@@ -39,15 +39,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from skillforge.api import evaluate
     from skillforge.model.cluster import Cluster
     from skillforge.records.terminal import Terminal
-    from skillforge.run.settings import DEMO
+    from skillforge.run.settings import DEMO, split_words
 
     if args.tasks is not None and args.tasks < 1:
         raise InputError("--tasks must be 1 or more.")
     chosen = {name: getattr(args, name) for name in ("tasks", "skills", "policy", "split", "trust")}
-    source, settings = args.source, args.settings
-    if "=" in source and not Path(source).exists():  # Settings alone, as `train` and `forge` take them.
-        source, settings = DEMO, [source, *settings]
-    evaluation = evaluate(source, overrides=settings, output_dir=args.out, **chosen)
+    source, settings = split_words([args.source, *args.settings])
+    evaluation = evaluate(
+        DEMO if source is None else source, overrides=map(str, settings), output_dir=args.out, **chosen
+    )
     if evaluation.interrupted:
         raise KeyboardInterrupt
     cluster, result = Cluster(), evaluation.summary
