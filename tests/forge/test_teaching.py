@@ -236,7 +236,7 @@ class ByDoor:
 
 
 def test_a_task_that_no_written_skill_reaches_gets_none():
-    doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1, "failures_shown": 1})
+    doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1})
     doors.play("gate-1", "gate-2", "vault-1", "hatch-1")
     (written,) = kinds(doors.cycle(), "added")
     doors.forge.library.update(replace(doors.forge.library[written], state=State.ACTIVE))
