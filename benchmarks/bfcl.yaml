@@ -20,6 +20,9 @@ eval:
   temperature: 0
 forge:
   budget: 400
+  every: 2
+  failures_shown: 1
+  max_mutations: 8
   failure_categories: []
 teacher:
   model: HuggingFaceTB/SmolLM3-3B

@@ -21,7 +21,8 @@ VERSION = 2
 """1 had no curve."""
 _ON_THE_WAY = ("base_url", "api_key_env", "timeout", "retries", "concurrency", "threads")
 
-Method = Literal["none", "true", "ours", "nearest", "lookup", "nearest_label", "append_only", "gepa", "ace"]
+Forged = Literal["ours", "no_check", "no_replay", "append_only"]
+Method = Literal["none", "true", Forged, "nearest", "lookup", "nearest_label", "gepa", "ace"]
 Api = Literal["vehicle", "trading", "travel"]
 Banking = Literal["banking", "banking_right", "banking_polluted", "banking_renamed"]
 Outcome = dict[str, Any]

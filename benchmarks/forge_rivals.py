@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks.forge_player import Player, Point
 from skillforge.core.errors import InputError
 from skillforge.core.types import Episode, Task
+from skillforge.forge.prompts import transcribe
 from skillforge.rollout.tasks import draw, fixed_sample
 from skillforge.skills.skill import Skill
 
@@ -75,6 +76,12 @@ def _actions(episode: Episode) -> str:
     return "\n".join(turn.action for turn in turns)
 
 
+def _feedback(player: Player, episode: Episode) -> str:
+    """With the definitions of the tools that it called, as our teacher gets them."""
+    tools = transcribe(episode, player.config.forge.failure_chars).tools
+    return "\n".join([episode.feedback, *(tools or ())])
+
+
 def _briefed(player: Player, prompt: str) -> list[dict[str, str]]:
     environment = player.environment
     tools = [f"{t['name']}({', '.join(t['parameters']['properties'])})" for t in environment.tools]
@@ -128,7 +135,8 @@ def gepa(player: Player) -> list[Point]:
 
     def failures(candidate: dict[str, str], played: Any, components: list[str]) -> Any:
         lost = [episode for episode in played.trajectories if not episode.success][:FAILURES_SHOWN]
-        return {"notes": [{"Task": e.task.text, "Agent": _actions(e), "Feedback": e.feedback} for e in lost]}
+        told = [{"Task": e.task.text, "Agent": _actions(e), "Feedback": _feedback(player, e)} for e in lost]
+        return {"notes": told}
 
     def stops(state: Any) -> bool:
         """It is asked before each proposal."""
@@ -188,7 +196,7 @@ def ace(player: Player) -> list[Point]:
                     reasoning="", final_answer=_actions(each), skill_ids=each.skills
                 ),
                 skillbook=book,
-                feedback=each.feedback,
+                feedback=_feedback(player, each),
             )
             for each in lost
         ]

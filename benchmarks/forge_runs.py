@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
+from unittest.mock import patch
 
 from benchmarks import forge_rivals
-from benchmarks.forge import Api, ForgeBench
+from benchmarks.forge import Api, ForgeBench, Forged
 from benchmarks.forge_player import Player, Point, cache_replies
 from benchmarks.reply_cache import cached_server
 from skillforge import api
@@ -16,6 +17,7 @@ from skillforge.core.errors import InputError
 from skillforge.core.files import read_json, read_text, write_json, write_text
 from skillforge.core.seeding import keyed_rng
 from skillforge.core.types import Task
+from skillforge.forge.teaching import Probe, Teaching
 from skillforge.model.embedders import cached_embedder
 from skillforge.rollout.tasks import fixed_sample
 from skillforge.run.config import RunConfig
@@ -41,7 +43,9 @@ def measure(bench: ForgeBench, method: str, seed: int, settings: list[str], name
             if (chat := getattr(config, role)) and chat.base_url:
                 address = stack.enter_context(cached_server(chat.base_url, replies))
                 config = config.model_copy(update={role: chat.model_copy(update={"base_url": address})})
-        points = _forged(config, folder, replies) if method in ("ours", "append_only") else []
+        if method in ("no_check", "no_replay"):
+            stack.enter_context(_without_probes(solutions=method == "no_check"))
+        points = _forged(config, folder, replies) if method in get_args(Forged) else []
         player = Player(config, replies, bench.teacher_tokens, stack)
         tasks = fixed_sample(player.tasks(bench.split), bench.rows)
         if method == "nearest_label":
@@ -59,6 +63,21 @@ def measure(bench: ForgeBench, method: str, seed: int, settings: list[str], name
             chosen |= {share: early[-1]} if early else {}
         chosen[1] = last
         return _scored(chosen, {share: player.wins(tasks, point) for share, point in chosen.items()})
+
+
+def _without_probes(*, solutions: bool) -> Any:
+    """The forge plays none of the teacher's solutions, or else no draft. What is not played has no say."""
+
+    def play(teaching: Teaching, probes: list[Probe]) -> Any:
+        kept = [probe for probe in probes if probe.reply is None]
+        return (yield from whole(teaching, kept)) + [None] * (len(probes) - len(kept))
+
+    def replay(teaching: Teaching, pairs: Sequence[Any]) -> Any:
+        yield from ()
+        return [None] * len(pairs)
+
+    whole = Teaching._play
+    return patch.object(Teaching, "_play", play) if solutions else patch.object(Teaching, "_replay", replay)
 
 
 def _scored(points: dict[float, Point], wins: dict[float, list[bool]]) -> dict[str, Any]:

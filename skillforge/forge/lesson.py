@@ -16,12 +16,20 @@ from skillforge.llm.replies import UnusableReply, parse_reply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import Skill
 
+MAX_CALLS = 8
+
 
 class NoChange(UnusableReply):
     """The teacher sees nothing to teach."""
 
 
+class _Call(BaseModel):
+    tool: str
+    given: str = ""
+
+
 class _Reply(BaseModel):
+    calls: list[_Call] = []
     name: str = ""
     principle: str
     when_to_apply: str = ""
@@ -39,7 +47,8 @@ class Lesson(MutationRequest):
     def draft(self, reply: ChatReply, library: Library) -> Draft:
         said = parse_reply(reply, _Reply)
         name, when = (" ".join(scrub(text).split()) for text in (said.name, said.when_to_apply))
-        written = [line.rstrip() for line in scrub(said.principle).strip().splitlines()]
+        text = scrub(f"{_procedure(said.calls)}\n{said.principle.strip()}")
+        written = [line.rstrip() for line in text.strip().splitlines()]
         numbered = _numbered(self.shown)
         replaced = [numbered[number] for number in sorted(set(said.replaces)) if number in numbered]
         parents = list(dict.fromkeys([*filter(None, [self.parent]), *(skill for skill, _ in replaced)]))
@@ -89,17 +98,23 @@ def lesson(
     parts += [win.text] if win else []
     # A teacher that is to solve a task copies a wrong reply to it, if it is shown one.
     parts += [_unanswered(each) if solves and each.feedback else each.text for each in failures[::-1]]
-    parts += [failures[0].earlier if failures else "", note]
+    definitions = dict.fromkeys(tool for each in failures for tool in each.tools or ())
+    parts += ["\n".join(definitions), failures[0].earlier if failures else "", note]
 
-    limits = skill_fields(max_chars)
-    fields: dict[str, Any] = {"name": limits["name"], "principle": limits["principle"]}
+    limits, calls = skill_fields(max_chars), any(each.tools is not None for each in failures)
+    call = object_of({"tool": {"type": "string", "maxLength": 64}, "given": limits["when_to_apply"]})
+    steps = {"type": "array", "items": call, "maxItems": MAX_CALLS}
+    fields: dict[str, Any] = {"cause": limits["when_to_apply"], "calls": steps} if calls else {}
+    fields |= {"name": limits["name"], "principle": limits["principle"]}
     fields |= {"solution": limits["principle"]} if solves else {}
     fields |= {"when_to_apply": limits["when_to_apply"]}
     if numbered:
         numbers = {"type": "integer", "enum": [*numbered]}
         fields["replaces"] = {"type": "array", "items": numbers, "maxItems": len(numbered)}
-    messages = [{"role": "system", "content": prompts.LESSON + prompts.SOLVING * solves}]
-    for asked, answer in prompts.ONE_REPLY_LESSONS if solves else prompts.SEVERAL_STEP_LESSONS:
+    system = prompts.LESSON + prompts.SOLVING * solves + prompts.CALLING * calls
+    messages = [{"role": "system", "content": system}]
+    several = prompts.TOOL_LESSONS if calls else prompts.SEVERAL_STEP_LESSONS
+    for asked, answer in prompts.ONE_REPLY_LESSONS if solves else several:
         messages += [
             {"role": "user", "content": asked},
             {"role": "assistant", "content": json.dumps(answer, ensure_ascii=False)},
@@ -107,6 +122,14 @@ def lesson(
     messages.append({"role": "user", "content": outgoing("\n\n".join(filter(None, parts)))})
     chat = ChatRequest(messages, seed=seed, schema=object_of(fields))
     return Lesson(chat, scope, failures, parent, shown, solves)
+
+
+def _procedure(calls: Sequence[_Call]) -> str:
+    """Asked for prose, a small teacher names no tool, and a small policy follows only what names one."""
+    steps = (" with ".join(filter(None, [call.tool.strip(), call.given.strip(" .")])) for call in calls)
+    opening = "First call" if len(calls) > 1 else "Call"
+    text = " ".join(f"{'Then call' if place else opening} {step}." for place, step in enumerate(steps))
+    return " ".join(text.split())
 
 
 def _unanswered(failure: Transcript) -> str:

@@ -41,6 +41,11 @@ LESSON = """An agent failed a task. Write the skill that solves every task of th
 SOLVING = """
 "solution": the reply to the last task, by your principle, that gives exactly what the feedback asks for."""
 
+CALLING = """
+"cause": what was missing, by the errors and the feedback.
+"calls": every call that such a task needs, in order, with its arguments in general terms. The principle is \
+then only for what the calls do not say."""
+
 ONE_REPLY_LESSONS = (
     (
         "Task: A tank holds 40 litres and leaks 6. What is the loss?\nFeedback: The right answer is 15.0.",
@@ -64,6 +69,27 @@ ONE_REPLY_LESSONS = (
     ),
 )
 """A small teacher writes vague prose unless it is shown replies of the kind that is wanted."""
+
+TOOL_LESSONS = (
+    (
+        "Its tools: find_id(name), log_in(), send(file, to)\n\n"
+        'Task: Send plan.pdf to team 7.\nAction: send(file="plan.pdf", to="team 7")\n'
+        "Observation: Error: log in first.\nThe episode failed.\n\n"
+        "send: Sends a file. to: The id of the receiver.",
+        {
+            "cause": "It did not log in, and send needs an id, which find_id gives.",
+            "calls": [
+                {"tool": "log_in", "given": ""},
+                {"tool": "find_id", "given": "the receiver's name"},
+                {"tool": "send", "given": "the file and that id"},
+            ],
+            "name": "Sending a file",
+            "principle": "",
+            "when_to_apply": "Sending a file to someone.",
+            "replaces": [],
+        },
+    ),
+)
 
 SEVERAL_STEP_LESSONS = (
     (
@@ -132,13 +158,20 @@ class Transcript:
     one_reply: bool = field(default=False, compare=False)
     earlier: str = field(default="", compare=False)
     """What became of the draft that was written from it, if one was."""
+    drafts: int = field(default=0, compare=False)
+    """How many have changed the way in which it fails."""
+    tools: tuple[str, ...] | None = field(default=None, compare=False)
+    """The definitions of those that it called. None if the agent has none."""
 
 
 def transcribe(episode: Episode, max_chars: int) -> Transcript:
     """Long lines are cut first. Then turns go from the middle: the start and the end say the most."""
     lines = [f"Task: {episode.task.text}"]
     for turn in episode.turns:
-        lines += [f"Observation: {turn.observation}"] if turn.observation else []
+        seen = turn.observation
+        if len(lines) == 1 and f"{seen}\n".startswith(f"{episode.task.text}\n"):
+            seen = seen.removeprefix(episode.task.text).strip()
+        lines += [f"Observation: {seen}"] if seen else []
         lines.append(f"Action: {turn.action or turn.reply}")
     if episode.final_observation:
         lines.append(f"Observation: {episode.final_observation}")
@@ -164,8 +197,28 @@ def transcribe(episode: Episode, max_chars: int) -> Transcript:
     choices = {choice.casefold() for choice in task.choices}
     answers = tuple(answer for answer in task.answers if answer.casefold() not in choices)
     told = f"{text}\n{ending}", answers, task.choices, as_example(scrub(task.text)), feedback, episode.skills
-    one_reply = len(episode.turns) == 1 and not episode.turns[0].calls and not _tools(episode)
-    return Transcript(*told, task.id, task.type, episode.score, one_reply)
+    tools = _called_tools(episode, max_chars // 3)
+    one_reply = len(episode.turns) == 1 and not episode.turns[0].calls and tools is None
+    return Transcript(*told, task.id, task.type, episode.score, one_reply, tools=tools)
+
+
+def _called_tools(episode: Episode, width: int) -> tuple[str, ...] | None:
+    """A failure is often an argument that was misread, which only the tool's definition shows."""
+
+    def definition(tool: dict[str, Any]) -> str:
+        said = {tool["name"]: tool} | _arguments(tool)
+        notes = {name: each.get("description") for name, each in said.items() if isinstance(each, dict)}
+        return " ".join(scrub(" ".join(f"{name}: {note}" for name, note in notes.items() if note)).split())
+
+    if not (tools := _tools(episode)):
+        return None
+    called = {call.name for turn in episode.turns for call in turn.calls}
+    return tuple(_cut(text, width) for tool in tools if tool["name"] in called and (text := definition(tool)))
+
+
+def _arguments(tool: dict[str, Any]) -> dict[str, Any]:
+    arguments = tool["parameters"].get("properties") if isinstance(tool["parameters"], dict) else None
+    return arguments if isinstance(arguments, dict) else {}
 
 
 def briefing(episode: Episode, skills: Sequence[Skill], max_chars: int) -> str:
@@ -178,10 +231,7 @@ def briefing(episode: Episode, skills: Sequence[Skill], max_chars: int) -> str:
         told = re.sub(r"<\|[^|]*\|>(system)?|<tools>\n.*?</tools>", " ", told, flags=re.DOTALL)
     for style in ("full", "principle"):
         told = told.replace("\n".join(skill_lines(skills, style)).strip(), "")
-    calls = (
-        f"{tool['name']}({', '.join(tool.get('parameters', {}).get('properties', ()))})"
-        for tool in _tools(episode)
-    )
+    calls = (f"{tool['name']}({', '.join(_arguments(tool))})" for tool in _tools(episode))
     lines = [" ".join(scrub(text).split()) for text in (told, ", ".join(calls))]
     return _cut(lines[0], max_chars) + (f"\nIts tools: {_cut(lines[1], 2 * max_chars)}" if lines[1] else "")
 

@@ -24,6 +24,8 @@ TASKS_COMPARED = 8
 TRYOUT_EPISODES = 4
 """The most for one draft: the teacher's solution, two failures, and a success."""
 PROBES_PER_REQUEST = TRYOUT_EPISODES + 2
+MAX_DRAFTS = 3
+"""For a failure that each of them moves on to another error."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Teaching:
         self._backlog, self._likeness = rule.ledger.backlog, rule.retriever.likeness
         self._groups: dict[str, list[Transcript]] = {}
         """By the id of the task that a request is about: the failures that are like it."""
+        self._moved: dict[str, Transcript] = {}
+        """By the same id: how it failed with the draft, if that was in a new way."""
 
     def additions(self, limit: int) -> Probing[list[MutationRequest]]:
         """One request for each of the largest groups of failures that today's library would not mend."""
@@ -130,7 +134,8 @@ class Teaching:
         for place, (name, failure) in enumerate(failures):
             fresh: Transcript | None = None if place in asked else failure
             if (episode := played.get(place)) and not episode.success:
-                fresh = replace(transcribe(episode, self._config.failure_chars), earlier=failure.earlier)
+                fresh = transcribe(episode, self._config.failure_chars)
+                fresh = replace(fresh, earlier=failure.earlier, drafts=failure.drafts)
             elif episode and (skill := asked[place][0]) and self._rule.by_text:
                 adopt(self._library, skill.id, [failure.task])
             others = (fresh if each is failure else each for each in self._ledger.type_failures[name])
@@ -196,6 +201,7 @@ class Teaching:
                     "mends_nothing",
                     f"the agent had it, and still failed, with: {_actions(episode)}",
                 )
+                self._note_move(failure, episode)
             _note(tryout, "failure", episode)
 
         wins = [(each, win) for each in tryouts if each.mended and (win := self._won_before(each))]
@@ -203,6 +209,12 @@ class Teaching:
             if episode and not episode.success:
                 self._after_a_loss(tryout, win, episode)
             _note(tryout, "success", episode)
+
+    def _note_move(self, failure: Transcript, episode: Episode) -> None:
+        """An environment tells of one missing step at a time, so a procedure may take several drafts."""
+        fresh = transcribe(episode, self._config.failure_chars)
+        if not failure.one_reply and fresh.feedback != failure.feedback and failure.drafts + 1 < MAX_DRAFTS:
+            self._moved[failure.id] = replace(fresh, drafts=failure.drafts + 1)
 
     def _failures(self, tryout: Tryout) -> Sequence[Transcript]:
         return self._groups.get(tryout.request.transcripts[0].id) or tryout.request.transcripts
@@ -254,6 +266,10 @@ class Teaching:
             return
         failure, *alike = self._groups.get(request.transcripts[0].id) or request.transcripts
         waiting = self._ledger.type_failures.setdefault(failure.type, [])
+        if code == "mends_nothing" and child and (moved := self._moved.get(failure.id)):
+            had = f'It had your last skill, "{child.principle}". Write it again, with what is missing.'
+            waiting += [*alike, replace(moved, earlier=had)]
+            return
         # A teacher stands by its solution, and by a skill that it was shown. Another task may move it.
         if (stands := bool(alike) and code in ("wrong_solution", "near_copy")) or failure.earlier:
             self._backlog.resisted = [*self._backlog.resisted, failure.task][-backlog.MAX_FAILURES :]

@@ -53,6 +53,18 @@ def test_each_method_is_scored_and_a_second_run_asks_nothing(tmp_path, monkeypat
     assert [point["success"] for point in table["gepa"]["curve"]] == pytest.approx([1 / 3, 1 / 3, 1])
 
 
+@pytest.mark.parametrize(("method", "played"), [("no_check", "failure"), ("no_replay", "solution")])
+def test_an_ablation_plays_only_the_other_kind_of_trial(tmp_path, monkeypatch, method, played):
+    monkeypatch.setattr("skillforge.training.launch._write_report", lambda *_: None)
+    settings = ["task=banking", f"data={write_routing(tmp_path / 'data', train=60)}", f"out={tmp_path}"]
+    with mock_openai(answer) as api, mock_openai(lambda body: teach(body) | {"solution": "a"}) as teacher:
+        settings += [f"api.base_url={api.base_url}", f"teacher.base_url={teacher.base_url}", "seeds=0"]
+        settings += ["api.model=mock", "teacher.model=mock", "forge.budget=60", "skills.embedder=null"]
+        command("bench", "forge", *settings, f"methods={method}", "curve=[]")
+    (events,) = tmp_path.glob("runs/banking/*/events.jsonl")
+    assert set(re.findall(r'"kind": ?"(solution|failure)"', events.read_text())) == {played}
+
+
 def test_intervals_cover_the_truth_where_seeds_differ():
     rng, covered = random.Random(0), 0
     for _ in range(200):
