@@ -21,8 +21,9 @@ eval:
 forge:
   budget: 400
   every: 2
-  failures_shown: 1
-  max_mutations: 8
+  failures_shown: 2
+  failure_chars: 2100  # A third of it holds the longest feedback.
+  max_mutations: 6
   failure_categories: []
 teacher:
   model: HuggingFaceTB/SmolLM3-3B

@@ -111,7 +111,7 @@ def lesson(
     if numbered:
         numbers = {"type": "integer", "enum": [*numbered]}
         fields["replaces"] = {"type": "array", "items": numbers, "maxItems": len(numbered)}
-    system = prompts.LESSON + prompts.SOLVING * solves + prompts.CALLING * calls
+    system = prompts.TOOL_LESSON if calls else prompts.LESSON + prompts.SOLVING * solves
     messages = [{"role": "system", "content": system}]
     several = prompts.TOOL_LESSONS if calls else prompts.SEVERAL_STEP_LESSONS
     for asked, answer in prompts.ONE_REPLY_LESSONS if solves else several:

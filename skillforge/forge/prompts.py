@@ -32,19 +32,25 @@ $failures"""
 
 ADDITION_FIELDS = ("scope", "known", "failures")
 
-LESSON = """An agent failed a task. Write the skill that solves every task of that kind. Reply in JSON:
+_AIM = "An agent failed a task. Write the skill that solves every task of that kind. Reply in JSON:"
+_END = """"when_to_apply": a few words.
+"replaces": the numbers of any lines of its skills that yours corrects."""
+
+LESSON = f"""{_AIM}
 "name": the kind of task.
 "principle": the exact rule or steps, in general terms. Leave it empty if there is nothing to teach.
-"when_to_apply": a few words.
-"replaces": the numbers of any lines of its skills that yours corrects."""
+{_END}"""
 
 SOLVING = """
 "solution": the reply to the last task, by your principle, that gives exactly what the feedback asks for."""
 
-CALLING = """
-"cause": what was missing, by the errors and the feedback.
-"calls": every call that such a task needs, in order, with its arguments in general terms. The principle is \
-then only for what the calls do not say."""
+TOOL_LESSON = f"""{_AIM}
+"cause": the calls that were missing or wrong, by the errors and by each part of the feedback.
+"calls": every call that such a task needs, from first to last. Give an argument exactly if it is always the \
+same, and otherwise say where it comes from.
+"name": the kind of task.
+"principle": empty, unless there is a rule that is no call.
+{_END}"""
 
 ONE_REPLY_LESSONS = (
     (
@@ -72,20 +78,22 @@ ONE_REPLY_LESSONS = (
 
 TOOL_LESSONS = (
     (
-        "Its tools: find_id(name), log_in(), send(file, to)\n\n"
+        "Its tools: find_id(name), log_in(remember), scan(parts), send(file, to)\n\n"
         'Task: Send plan.pdf to team 7.\nAction: send(file="plan.pdf", to="team 7")\n'
-        "Observation: Error: log in first.\nThe episode failed.\n\n"
+        "Observation: Error: log in first.\nThe episode failed.\n"
+        "Feedback: It was not sent. Its text and images must be scanned.\n\n"
         "send: Sends a file. to: The id of the receiver.",
         {
-            "cause": "It did not log in, and send needs an id, which find_id gives.",
+            "cause": "The error asks for log_in. The feedback asks for scan. send needs an id, from find_id.",
             "calls": [
-                {"tool": "log_in", "given": ""},
+                {"tool": "log_in", "given": "remember=false"},
+                {"tool": "scan", "given": 'parts=["text", "images"]'},
                 {"tool": "find_id", "given": "the receiver's name"},
                 {"tool": "send", "given": "the file and that id"},
             ],
             "name": "Sending a file",
             "principle": "",
-            "when_to_apply": "Sending a file to someone.",
+            "when_to_apply": "Sending a file.",
             "replaces": [],
         },
     ),

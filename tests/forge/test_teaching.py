@@ -244,6 +244,16 @@ def test_a_task_that_no_written_skill_reaches_gets_none():
     assert [len(doors.forge.select(doors.episode(f"{door}-5").task)) for door in KEYS] == [1, 0, 0]
 
 
+def test_a_failure_beyond_a_skills_reach_is_not_used_to_rewrite_it():
+    doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1})
+    doors.play("gate-1", "gate-2", "vault-1", "hatch-1")
+    (written,) = kinds(doors.cycle(), "added")
+    doors.forge.cycle(8, write=False)
+    shown = [doors.forge.library[written]]
+    doors.forge.record(doors.episode(f"{door}-3", shown, "a kick", group=n) for n, door in enumerate(KEYS))
+    assert [each["id"] for each in doors.forge.state_dict()["ledger"]["failures"][written]] == ["gate-3"]
+
+
 def test_reach_grows_where_a_skill_helps_from_afar():
     tasks, likeness = list(WORDS.values()), TypeRetriever().likeness
     narrow = backlog.reach([(0.05, 0.0)] * 30, tasks, likeness)

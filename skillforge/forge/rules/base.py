@@ -70,7 +70,9 @@ class CreditRule(ABC):
         """Keep what the teacher should read of one group."""
         for episode, transcript in self.first_failures(arms) if has_teacher else ():
             for skill_id in episode.skills:
-                if self.library[skill_id].state is not State.RETIRED:
+                # Training also shows a skill beyond its reach, where a failure says nothing of its text.
+                living = self.library[skill_id].state is not State.RETIRED
+                if living and self.ranking.reaches(skill_id, episode.task):
                     keep_latest(self.ledger.failures, skill_id, transcript, self.config.failures_shown)
         config, ledger, task = self.config, self.ledger, arms[0][0].task
         if not (has_teacher and config.mutation and config.runs_cycles and config.failures_shown):
