@@ -72,11 +72,15 @@ def groups(
     while open_.any():
         first = int(np.argmax(np.where(open_, alike[:, open_].sum(axis=1) + claim, -1)))
         members = np.flatnonzero(alike[first] & open_).tolist()
-        members.sort(key=lambda each: (not failures[each].earlier, each != first, -near[first, each]))
+        members.sort(key=lambda each: (*_urgency(failures[each]), each != first, -near[first, each]))
         open_[members] = False
         found.append(members)
-    found.sort(key=lambda members: (covered[members].mean() > 0.5, not failures[members[0]].earlier))
+    found.sort(key=lambda members: (covered[members].mean() > 0.5, *_urgency(failures[members[0]])))
     return [[failures[each] for each in members] for members in found]
+
+
+def _urgency(failure: Transcript) -> tuple[int, bool]:
+    return -failure.drafts, not failure.earlier
 
 
 def _telling(feedback: list[str]) -> list[str]:

@@ -125,7 +125,11 @@ class Teaching:
             task = _task(failure)
             likeliest = self._answer(failure) or next(iter(ranking.foremost(task, 1)), None)
             skills = ranking.with_draft(task, likeliest) if likeliest else ranking.best(task)
-            if not {skill.id for skill in skills} <= set(failure.skills) and not self._config.append_only:
+            lacked = not {skill.id for skill in skills} <= set(failure.skills)
+            # The teacher would copy the steps that a skill from beyond its reach has led to.
+            far = (not ranking.reaches(skill_id, task) for skill_id in self._living(failure))
+            misled = not (failure.one_reply or failure.earlier) and any(far)
+            if (lacked or misled) and not self._config.append_only:
                 asked[place] = likeliest, Probe(failure.id, skills)
         played = dict(
             zip(asked, (yield from self._play([probe for _, probe in asked.values()])), strict=True)
@@ -142,6 +146,9 @@ class Teaching:
             self._ledger.type_failures[name] = list(filter(None, others))
             current.append(fresh)
         return current
+
+    def _living(self, failure: Transcript) -> list[str]:
+        return [each for each in failure.skills if self._library[each].state is not State.RETIRED]
 
     def _request(self, task_type: str, group: list[Transcript]) -> MutationRequest:
         config, failure = self._config, group[0]
@@ -214,7 +221,7 @@ class Teaching:
         """An environment tells of one missing step at a time, so a procedure may take several drafts."""
         fresh = transcribe(episode, self._config.failure_chars)
         if not failure.one_reply and fresh.feedback != failure.feedback and failure.drafts + 1 < MAX_DRAFTS:
-            self._moved[failure.id] = replace(fresh, drafts=failure.drafts + 1)
+            self._moved[failure.id] = replace(fresh, skills=failure.skills, drafts=failure.drafts + 1)
 
     def _failures(self, tryout: Tryout) -> Sequence[Transcript]:
         return self._groups.get(tryout.request.transcripts[0].id) or tryout.request.transcripts
@@ -266,8 +273,9 @@ class Teaching:
             return
         failure, *alike = self._groups.get(request.transcripts[0].id) or request.transcripts
         waiting = self._ledger.type_failures.setdefault(failure.type, [])
-        if code == "mends_nothing" and child and (moved := self._moved.get(failure.id)):
-            had = f'It had your last skill, "{child.principle}". Write it again, with what is missing.'
+        if code == "mends_nothing" and (moved := self._moved.get(failure.id)):
+            # Its draft is not quoted, since it would be copied. The agent's steps show it.
+            had = "Your last skill took it that far. Keep the steps that worked, and add what is missing."
             waiting += [*alike, replace(moved, earlier=had)]
             return
         # A teacher stands by its solution, and by a skill that it was shown. Another task may move it.
