@@ -46,10 +46,14 @@ class _Finished(Exception):
 
 
 class CoevolutionBench(Section):
-    """Any key with a dot in it goes to the recipe `formulas`."""
+    """Any key with a dot in it goes to the recipe."""
 
+    recipe: str = "formulas"
+    """A name, or a config file. Give each its own `out`."""
     data: Path | None = None
-    """A folder with `rows/` and `right.json`."""
+    """For `formulas`: a folder with `rows/` and `right.json`."""
+    skills: Path | None = None
+    """The library that is taken to be right. Unset, the `right.json` of `data`."""
     methods: tuple[Literal[*METHODS], ...] = ()  # type: ignore[valid-type]
     """Those to run. The table has all that `out` holds."""
     variant: str = ""
@@ -96,22 +100,27 @@ def run(args: argparse.Namespace) -> list[Row]:
 
 
 def _measure(bench: CoevolutionBench, method: str, settings: list[str], run: Path) -> list[Row]:
-    if not (bench.data and (bench.data / "rows").is_dir()):
-        raise InputError("data must be a folder with rows/ and right.json.")
+    if not (bench.data or bench.skills) or (bench.data and not (bench.data / "rows").is_dir()):
+        raise InputError(
+            "data must be a folder with rows/ and right.json. Another recipe needs skills instead."
+        )
     shutil.rmtree(run, ignore_errors=True)  # A run that was cut short has lost its clock.
-    right, wrong = bench.data.absolute() / "right.json", run.with_name("wrong.json")
-    write_json(wrong, one_third_wrong(read_json(right)))
-    words = [each.format(right=right, wrong=wrong) for each in METHODS[method]]
-    words += [f"env.path={right.with_name('rows')}", f"output_dir={run}", "wandb.mode=disabled"]
+    data, recipe = (bench.data or Path()).absolute(), find_config(bench.recipe)
+    right, wrong = (bench.skills or data / "right.json").absolute(), run.with_name("wrong.json")
+    if METHODS[method][:1] == _WRONG[:1]:
+        write_json(wrong, one_third_wrong(read_json(right)))
+    words = ["skills.path=null", *(each.format(right=right, wrong=wrong) for each in METHODS[method])]
+    words += [f"env.path={data / 'rows'}"] if bench.data else []
+    words += [f"output_dir={run}", "wandb.mode=disabled"]
     words += [f"eval.split={bench.split}", f"eval.tasks={bench.rows or 'null'}", *settings]
-    config = read_config(find_config("formulas"), words)
+    config = read_config(recipe, words)
     if method != "trl":
         return _trained(config, bench.curve, min(bench.stop or math.inf, config.grpo.steps))
     from benchmarks.coevolution_trl import train_with_trl
 
     cost = train_with_trl(config, adapter := run / "adapter")
     words += [f"model.name={adapter}", "grpo.steps=0", f"output_dir={run / 'scored'}"]
-    return [_trained(read_config(find_config("formulas"), words), (), 0)[-1] | cost]
+    return [_trained(read_config(recipe, words), (), 0)[-1] | cost]
 
 
 def one_third_wrong(skills: list[Row]) -> list[Row]:

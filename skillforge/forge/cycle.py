@@ -23,6 +23,7 @@ Refusal = tuple[str, str]
 MAX_LABELS = 50
 """In one cycle. A large seed library can lose thousands of skills to the cap at once."""
 
+_COPIES = "near_copy", "duplicate"
 _STATE_AFTER = {
     "promoted": State.ACTIVE,
     "demoted": State.ACTIVE,
@@ -205,7 +206,7 @@ class Cycle:
 
         read = [self._read(request, reply) for request, reply in zip(requests, replies, strict=False)]
         yield from self._teaching.try_out(
-            [each for each in read if isinstance(each, Tryout) and not self._gate(each)]
+            [each for each in read if isinstance(each, Tryout) and self._is_worth_trying(each)]
         )
         for request, reply, outcome in zip(requests, replies, read, strict=False):
             self._admit(request, reply, outcome)
@@ -234,6 +235,15 @@ class Cycle:
         parent = self.library[child.parent] if child.parent else None
         return gate.refusal(child, self.library, request.answers, limit, request.feedback, parent)
 
+    def _is_worth_trying(self, tryout: Tryout) -> bool:
+        """A copy is tried too, if its original would take over the failures: teachers copy in error."""
+        if not (refusal := self._gate(tryout)):
+            return True
+        request = tryout.request
+        original = gate.original(tryout.draft.skill, self.library.living(), request.feedback)
+        lacked = original and any(original.id not in each.skills for each in request.transcripts)
+        return bool(refusal[0] in _COPIES and self.rule.by_text and lacked)
+
     def _admit(
         self, request: MutationRequest, reply: ChatReply | Exception, outcome: Tryout | Refusal
     ) -> None:
@@ -255,8 +265,8 @@ class Cycle:
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": answer.completion_tokens,
         } | ({"trials": tryout.trials} if tryout and tryout.trials else {})
-        if child and refusal and refusal[0] in ("near_copy", "duplicate"):
-            refusal = self._merge(child, request) or refusal
+        if tryout and refusal and refusal[0] in _COPIES:
+            refusal = self._merge(tryout) or refusal
             exchange["verdict"] = refusal[0]
         if refusal:
             code, why = refusal
@@ -273,8 +283,9 @@ class Cycle:
                 summary += f", and mended {len(tryout.mended)} on replay"
             self._log("mutated" if parent else "added", child, summary, **exchange)
 
-    def _merge(self, child: Skill, request: MutationRequest) -> Refusal | None:
+    def _merge(self, tryout: Tryout) -> Refusal | None:
         """The teacher has written what a skill says already, so that skill is the one for these failures."""
+        child, request = tryout.draft.skill, tryout.request
         original = gate.original(child, self.library, request.feedback)
         if not original or original.id == child.parent:
             return None
@@ -291,9 +302,9 @@ class Cycle:
             return None
         if self.rule.by_text:
             inherited = request.parent.examples if request.parent else ()
-            adopt(self.library, original.id, [*inherited, *(each.task for each in request.transcripts)])
+            adopt(self.library, original.id, [*inherited, *(each.task for each in tryout.suited)])
             self.ledger.backlog.answered |= {
-                each.feedback: original.id for each in request.transcripts[:1] if each.feedback
+                each.feedback: original.id for each in tryout.suited[:1] if each.feedback
             }
         return "merged", f"it says what {original.id} says, which takes over its tasks"
 

@@ -63,6 +63,11 @@ class Tryout:
     mended: list[Transcript] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def suited(self) -> Sequence[Transcript]:
+        """The failures for which it should be retrieved. Alike ones may well need another skill."""
+        return self.mended or self.request.transcripts[: 1 if self.trials else None]
+
 
 class Teaching:
     def __init__(self, rule: CreditRule, key: Key, episodes: float) -> None:
@@ -264,8 +269,7 @@ class Teaching:
         if self._rule.by_text:
             parents = filter(None, (tryout.draft.skill.parent, *tryout.draft.merges))
             inherited = [example for parent in parents for example in self._library[parent].examples]
-            own = tryout.mended or tryout.request.transcripts
-            adopt(self._library, skill_id, [*inherited, *(each.task for each in own)])
+            adopt(self._library, skill_id, [*inherited, *(each.task for each in tryout.suited)])
 
     def refused(self, request: MutationRequest, child: Skill | None, code: str, why: str) -> None:
         """The failure goes back once, with what happened, unless that would only bring the same reply."""

@@ -12,6 +12,30 @@ def test_a_third_of_the_formulas_get_one_wrong_operator():
     assert len(changed) == 2 and all(text[1] == "-" and "(B + C) /" in text for text in changed)
 
 
+def test_another_recipe_starts_from_the_named_skills_and_its_control_from_none(tmp_path):
+    (tmp_path / "own.json").write_text(json.dumps(SKILLS))
+    words = [
+        "bench",
+        "coevolution",
+        "recipe=demo",
+        f"skills={tmp_path}/own.json",
+        f"out={tmp_path}",
+        "seeds=0",
+    ]
+    words += [f"model.name={save_random_model(tmp_path / 'model')}", "model.lora_layers=1", "model.threads=1"]
+    words += [
+        "pre_retirement.tasks=0",
+        "cold_start.epochs=0",
+        "grpo.tasks=1",
+        "rollout.max_prompt_tokens=4096",
+    ]
+    command(*words, "methods=ours,grpo", "stop=1", "rows=2")
+    seeds = {
+        name: (tmp_path / f"test2/{name}-seed0/seed_library.json").read_text() for name in ("ours", "grpo")
+    }
+    assert "Rule 5" in seeds["ours"] and "principle" not in seeds["grpo"]
+
+
 def test_methods_are_scored_at_equal_episodes_and_drawn(tmp_path):
     (tmp_path / "rows").mkdir()
     (tmp_path / "right.json").write_text(json.dumps(SKILLS))

@@ -174,6 +174,15 @@ def test_either_the_replay_or_a_solution_of_the_teachers_own_admits_a_draft(writ
     assert kinds(doors.cycle(), "added") and "a kick" not in doors.asked[0]
 
 
+@pytest.mark.parametrize(("door", "code"), [("gate", "merged"), ("vault", "wrong_solution")])
+def test_a_copys_original_takes_over_only_a_task_that_it_is_seen_to_suit(door, code):
+    old, decoy = skill("old", principle="Use the brass key."), skill("decoy", principle=f"{WORDS[door]}.")
+    doors = Doors(lambda request: reply(old.principle, "brass key"), [old, decoy])
+    doors.play(f"{door}-1", skills=[decoy])
+    assert refusals(doors.cycle()) == [code]
+    assert len(doors.forge.library["old"].examples) == (code == "merged")
+
+
 def test_task_types_take_turns():
     doors = Doors(lambda request: reply(""), told="Wrong.", config={"max_mutations": 3}, retrieval="type")
     played = (
