@@ -168,6 +168,8 @@ class Transcript:
     """What became of the draft that was written from it, if one was."""
     drafts: int = field(default=0, compare=False)
     """How many have changed the way in which it fails."""
+    misread: bool = field(default=False, compare=False)
+    """Whether the teacher solved it, or an alike one, wrongly."""
     tools: tuple[str, ...] | None = field(default=None, compare=False)
     """The definitions of those that it called. None if the agent has none."""
 

@@ -144,7 +144,9 @@ class Teaching:
             fresh: Transcript | None = None if place in asked else failure
             if (episode := played.get(place)) and not episode.success:
                 fresh = transcribe(episode, self._config.failure_chars)
-                fresh = replace(fresh, earlier=failure.earlier, drafts=failure.drafts)
+                fresh = replace(
+                    fresh, earlier=failure.earlier, drafts=failure.drafts, misread=failure.misread
+                )
             elif episode and (skill := asked[place][0]) and self._rule.by_text:
                 adopt(self._library, skill.id, [failure.task])
             others = (fresh if each is failure else each for each in self._ledger.type_failures[name])
@@ -161,16 +163,25 @@ class Teaching:
             seed, limit = self._seed(failure), config.max_child_chars
             shown = group[: config.failures_shown]
             return teacher.addition(template, task_type, shown, self._library, limit, seed)
+        if any(each.misread for each in group):
+            # It may have copied a skill or a success that no longer holds, so it now sees neither.
+            return self._lesson(task_type, group, [], unaided=True)
         had = [each for each in self._rule.ranking.foremost(_task(failure), SKILLS_SHOWN) if not each.pinned]
         return self._lesson(task_type, group, [skill for skill in had if skill.id in failure.skills])
 
     def _lesson(
-        self, task_type: str, failures: list[Transcript], shown: list[Skill], parent: Skill | None = None
+        self,
+        task_type: str,
+        failures: list[Transcript],
+        shown: list[Skill],
+        parent: Skill | None = None,
+        *,
+        unaided: bool = False,
     ) -> MutationRequest:
         failures, wins = failures[: self._config.failures_shown], self._backlog.wins.get(task_type, [])
         return lesson(
             failures,
-            self._near_win(failures[0]) if failures else None,
+            self._near_win(failures[0]) if failures and not unaided else None,
             shown,
             self._backlog.briefings.get(task_type, ""),
             scope=(task_type,) if task_type else (),
@@ -275,7 +286,8 @@ class Teaching:
         """The failure goes back once, with what happened, unless that would only bring the same reply."""
         if request.parent or not request.transcripts:
             return
-        failure, *alike = self._groups.get(request.transcripts[0].id) or request.transcripts
+        group = self._groups.get(request.transcripts[0].id) or request.transcripts
+        failure, *alike = (replace(each, misread=each.misread or code == "wrong_solution") for each in group)
         waiting = self._ledger.type_failures.setdefault(failure.type, [])
         if code == "mends_nothing" and (moved := self._moved.get(failure.id)):
             # Its draft is not quoted, since it would be copied. The agent's steps show it.

@@ -153,6 +153,18 @@ def test_a_wrong_solution_moves_on_to_an_alike_task():
     assert "was refused" not in second and ("wide 1" in first) != ("wide 1" in second)
 
 
+def test_after_a_wrong_solution_the_teacher_sees_no_skill_or_success_to_copy():
+    def copy(request):
+        return reply("Kick it.", "a kick") if "a kick" in request.messages[-1]["content"] else sound(request)
+
+    stale = skill("stale", principle="Give a garden gate a kick.")
+    doors = Doors(copy, [stale])
+    doors.forge.record([replace(doors.episode("gate-0", reply="a kick"), success=True)])
+    doors.play("gate-1", "gate-2", skills=[stale])
+    assert refusals(doors.cycle()) == ["wrong_solution"]
+    assert len(kinds(doors.cycle(8), "added")) == 1
+
+
 def test_a_kind_with_no_skill_comes_before_a_larger_one_that_has_one():
     failures = [Transcript("", task=f"{WORDS[door]} {n}") for n, door in enumerate(("gate", "gate", "vault"))]
     wins = [Transcript("", task=WORDS["hatch"])]
