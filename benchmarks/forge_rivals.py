@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.forge_player import Player, Point
 from skillforge.core.errors import InputError
 from skillforge.core.types import Episode, Task
-from skillforge.forge.prompts import transcribe
+from skillforge.forge.transcripts import transcribe
 from skillforge.rollout.tasks import draw, fixed_sample
 from skillforge.skills.skill import Skill
 

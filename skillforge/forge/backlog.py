@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from skillforge.forge.prompts import Transcript
+from skillforge.forge.transcripts import Transcript
 
 MAX_FAILURES, MAX_WINS = 200, 100
 """For each task type."""

@@ -11,8 +11,8 @@ from skillforge.core.protocols import ChatModel
 from skillforge.core.seeding import keyed_rng, keyed_seed
 from skillforge.core.types import Episode
 from skillforge.forge import gate, prompts
-from skillforge.forge.prompts import transcribe
 from skillforge.forge.teacher import addition
+from skillforge.forge.transcripts import transcribe
 from skillforge.llm.replies import UnusableReply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import State

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from skillforge.core.boundary import outgoing, scrub
 from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.forge.lesson import Lesson, NoChange, lesson
-from skillforge.forge.prompts import Transcript
 from skillforge.forge.teacher import Draft, MutationRequest, new_skill, object_of
+from skillforge.forge.transcripts import Transcript
 from skillforge.llm.replies import UnusableReply, parse_reply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import Skill

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from skillforge.core.types import Episode
 from skillforge.forge.backlog import Backlog
-from skillforge.forge.prompts import Transcript
+from skillforge.forge.transcripts import Transcript
 from skillforge.skills.skill import Skill
 
 Arms = list[list[Episode]]

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from skillforge.core.boundary import outgoing, scrub
 from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.forge import prompts
-from skillforge.forge.prompts import Transcript
 from skillforge.forge.teacher import Draft, MutationRequest, new_skill, object_of, skill_fields
+from skillforge.forge.transcripts import Transcript
 from skillforge.llm.replies import UnusableReply, parse_reply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import Skill

@@ -12,7 +12,7 @@ from skillforge.core.boundary import outgoing, scrub
 from skillforge.core.protocols import ChatReply, ChatRequest
 from skillforge.core.seeding import keyed_rng, keyed_seed
 from skillforge.forge import prompts
-from skillforge.forge.prompts import Transcript, join
+from skillforge.forge.transcripts import Transcript, join
 from skillforge.llm.replies import UnusableReply, parse_reply
 from skillforge.skills.library import Library
 from skillforge.skills.skill import Skill, State

@@ -11,9 +11,9 @@ from skillforge.core.seeding import keyed_seed
 from skillforge.core.types import Episode, Task
 from skillforge.forge import backlog, teacher
 from skillforge.forge.lesson import lesson
-from skillforge.forge.prompts import Transcript, transcribe
 from skillforge.forge.rules.base import CreditRule
 from skillforge.forge.teacher import Draft, Key, MutationRequest
+from skillforge.forge.transcripts import Transcript, transcribe
 from skillforge.skills.retrieval import adopt
 from skillforge.skills.skill import Skill, State
 

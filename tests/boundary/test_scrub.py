@@ -17,7 +17,7 @@ from skillforge.core.boundary import HIDDEN, find_secret, outgoing, remember, sc
 from skillforge.core.config import flat_keys
 from skillforge.core.types import Turn
 from skillforge.evaluation.compare import Settings, differences
-from skillforge.forge.prompts import transcribe
+from skillforge.forge.transcripts import transcribe
 from skillforge.records.folder import open_run
 from skillforge.run.config import RunConfig
 from skillforge.viewer.site import Site, to_json

@@ -12,8 +12,8 @@ from benchmarks.credit_world import World
 from skillforge.cli.main import main
 from skillforge.core.types import Episode, Task
 from skillforge.forge import PAPER_SETTINGS, Forge, ForgeConfig, gate
-from skillforge.forge.prompts import transcribe
 from skillforge.forge.rules.beliefs import Contrast, fit
+from skillforge.forge.transcripts import transcribe
 from skillforge.skills.library import Library
 from skillforge.skills.skill import State
 from tests.support.forging import TURNS, Teacher, draft, kinds, library, play, skill, train

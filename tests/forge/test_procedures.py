@@ -6,7 +6,7 @@ import pytest
 
 from skillforge.core.types import Episode, Task, ToolCall, Turn
 from skillforge.forge import Forge, ForgeConfig
-from skillforge.forge.prompts import transcribe
+from skillforge.forge.transcripts import transcribe
 from skillforge.skills.library import Library
 from tests.support.forging import Teacher
 

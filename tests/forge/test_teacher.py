@@ -9,7 +9,7 @@ from skillforge.core.types import Episode, Task, Turn
 from skillforge.forge import Forge, ForgeConfig
 from skillforge.forge.distill import distill
 from skillforge.forge.gate import refusal
-from skillforge.forge.prompts import transcribe
+from skillforge.forge.transcripts import transcribe
 from skillforge.llm.client import OpenAIChat
 from skillforge.llm.config import ChatConfig
 from skillforge.skills.skill import State

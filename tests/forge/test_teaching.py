@@ -13,7 +13,7 @@ from skillforge.core.protocols import ChatReply
 from skillforge.core.types import Episode, Task, Turn
 from skillforge.forge import Forge, ForgeConfig, backlog
 from skillforge.forge.lesson import NoChange, lesson
-from skillforge.forge.prompts import Transcript
+from skillforge.forge.transcripts import Transcript
 from skillforge.skills.library import Library
 from skillforge.skills.retrieval import TypeRetriever
 from skillforge.skills.skill import State

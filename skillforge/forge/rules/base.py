@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 from skillforge.core.types import Episode
 from skillforge.forge.backlog import MAX_FAILURES, MAX_WINS
 from skillforge.forge.ledger import Arms, Comparison, Ledger, keep_latest, success_of
-from skillforge.forge.prompts import Transcript, briefing, transcribe
 from skillforge.forge.ranking import Priority, Ranking, Room
+from skillforge.forge.transcripts import Transcript, briefing, transcribe
 from skillforge.skills.library import Library
 from skillforge.skills.retrieval import TextRetriever, TypeRetriever
 from skillforge.skills.skill import Skill, State

@@ -14,11 +14,11 @@ from skillforge.core.types import Task
 from skillforge.forge import backlog, folder_lessons
 from skillforge.forge.ledger import Arms, keep_latest
 from skillforge.forge.lesson import Lesson
-from skillforge.forge.prompts import Transcript, transcribe
 from skillforge.forge.rules.attribution import Evidence, Finding, findings
 from skillforge.forge.rules.audit import AuditLedger, AuditRanking, AuditRule
 from skillforge.forge.rules.base import Decision
 from skillforge.forge.teacher import MutationRequest
+from skillforge.forge.transcripts import Transcript, transcribe
 from skillforge.skills.skill import Skill, State
 
 TRIES = 2
