@@ -70,7 +70,7 @@ def _without_probes(*, solutions: bool) -> Any:
 
     def play(teaching: Teaching, probes: list[Probe]) -> Any:
         kept = [probe for probe in probes if probe.reply is None]
-        return (yield from whole(teaching, kept)) + [None] * (len(probes) - len(kept))
+        return [*(yield from whole(teaching, kept)), *[None] * (len(probes) - len(kept))]
 
     def replay(teaching: Teaching, pairs: Sequence[Any]) -> Any:
         yield from ()
