@@ -130,11 +130,10 @@ class Teaching:
             task = _task(failure)
             likeliest = self._answer(failure) or next(iter(ranking.foremost(task, 1)), None)
             skills = ranking.with_draft(task, likeliest) if likeliest else ranking.best(task)
-            lacked = not {skill.id for skill in skills} <= set(failure.skills)
-            # The teacher would copy the steps that a skill from beyond its reach has led to.
-            far = (not ranking.reaches(skill_id, task) for skill_id in self._living(failure))
-            misled = not (failure.one_reply or failure.earlier) and any(far)
-            if (lacked or misled) and not self._config.append_only:
+            had, gets = set(failure.skills), {skill.id for skill in skills}
+            # The teacher would copy the steps that a far or retired skill has led to.
+            misled = had - gets and not (failure.one_reply or failure.earlier)
+            if (gets - had or misled) and not self._config.append_only:
                 asked[place] = likeliest, Probe(failure.id, skills)
         played = dict(
             zip(asked, (yield from self._play([probe for _, probe in asked.values()])), strict=True)
@@ -153,9 +152,6 @@ class Teaching:
             self._ledger.type_failures[name] = list(filter(None, others))
             current.append(fresh)
         return current
-
-    def _living(self, failure: Transcript) -> list[str]:
-        return [each for each in failure.skills if self._library[each].state is not State.RETIRED]
 
     def _request(self, task_type: str, group: list[Transcript]) -> MutationRequest:
         config, failure = self._config, group[0]

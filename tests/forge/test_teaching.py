@@ -275,16 +275,18 @@ def test_a_failure_beyond_a_skills_reach_is_not_used_to_rewrite_it():
     assert [each["id"] for each in doors.forge.state_dict()["ledger"]["failures"][written]] == ["gate-3"]
 
 
-def test_steps_that_a_far_skill_led_to_are_played_again_without_it():
+@pytest.mark.parametrize(("door", "state"), [("vault", State.TRIAL), ("gate", State.RETIRED)])
+def test_steps_that_a_far_or_retired_skill_led_to_are_played_again_without_it(door, state):
     doors = Doors(sound, embedder=ByDoor(), config={"max_mutations": 1})
     doors.play("gate-1", "gate-2", "vault-1", "hatch-1")
     (written,) = kinds(doors.cycle(), "added")
     doors.forge.cycle(8, write=False)
-    misled = [doors.episode(f"vault-{n}", [doors.forge.library[written]], "a rattle") for n in (1, 2)]
+    misled = [doors.episode(f"{door}-{n}", [doors.forge.library[written]], "a rattle") for n in (1, 2)]
     doors.forge.record(replace(each, turns=each.turns * 2, group=n) for n, each in enumerate(misled))
+    doors.forge.library.update(replace(doors.forge.library[written], state=state))
     doors.probes.clear()
     doors.cycle(12)
-    assert doors.probes[0].task_id.startswith("vault") and not doors.probes[0].skills
+    assert doors.probes[0].task_id.startswith(door) and not doors.probes[0].skills
 
 
 def test_reach_grows_where_a_skill_helps_from_afar():
