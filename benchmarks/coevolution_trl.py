@@ -54,11 +54,15 @@ def train_with_trl(config: RunConfig, adapter: Path) -> dict[str, Any]:
         contexts = (TurnContext(Episode(task, False), (), (), environment.reset(task)) for task in tasks)
         rows = {"prompt": [next(builder.prompts(each)) for each in contexts], "row": list(range(len(tasks)))}
 
-        def reward(completions: list[Any], row: list[int], **_: Any) -> list[float]:
+        def reward(
+            completions: list[Any], completion_ids: list[list[int]], row: list[int], **_: Any
+        ) -> list[float]:
             scores = []
-            for [reply], number in zip(completions, row, strict=True):
+            for [reply], tokens, number in zip(completions, completion_ids, row, strict=True):
                 environment.reset(tasks[number])
-                scores.append(environment.step(reply["content"]).reward)
+                # As in our trainer and in the evaluation, a reply that is cut off earns nothing.
+                ended = tokens[-1] == tokenizer.eos_token_id
+                scores.append(environment.step(reply["content"]).reward if ended else 0.0)
             return scores
 
         tokenizer = load_tokenizer(config.model.name)
