@@ -107,7 +107,7 @@ def _measure(bench: CoevolutionBench, method: str, settings: list[str], run: Pat
     shutil.rmtree(run, ignore_errors=True)  # A run that was cut short has lost its clock.
     data, recipe = (bench.data or Path()).absolute(), find_config(bench.recipe)
     right, wrong = (bench.skills or data / "right.json").absolute(), run.with_name("wrong.json")
-    if METHODS[method][:1] == _WRONG[:1]:
+    if method in ("wrong", "wrong_all"):
         write_json(wrong, one_third_wrong(read_json(right)))
     words = ["skills.path=null", *(each.format(right=right, wrong=wrong) for each in METHODS[method])]
     words += [f"env.path={data / 'rows'}"] if bench.data else []

@@ -231,8 +231,10 @@ class Teaching:
 
     def _note_move(self, failure: Transcript, episode: Episode) -> None:
         """An environment tells of one missing step at a time, so a procedure may take several drafts."""
+        if failure.one_reply or failure.drafts + 1 >= MAX_DRAFTS:
+            return
         fresh = transcribe(episode, self._config.failure_chars)
-        if not failure.one_reply and fresh.feedback != failure.feedback and failure.drafts + 1 < MAX_DRAFTS:
+        if fresh.feedback != failure.feedback:
             self._moved[failure.id] = replace(fresh, skills=failure.skills, drafts=failure.drafts + 1)
 
     def _failures(self, tryout: Tryout) -> Sequence[Transcript]:
