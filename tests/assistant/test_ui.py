@@ -115,6 +115,23 @@ def test_an_import_is_shown_before_it_is_made(web, page, assistant, tmp_path):
     assert assistant.store.get("default", own.id).principle == "Write essays."
 
 
+def test_a_file_that_is_chosen_as_the_last_one_is_dismissed_is_shown(web, page, tmp_path):
+    (tmp_path / "first.csv").write_text("name,principle\nEssays,Write essays.")
+    page.goto(f"{web.base_url}/#skills")
+    page.locator("#file").set_input_files(tmp_path / "first.csv")
+    expect(page.get_by_role("dialog")).to_contain_text("Import first.csv")
+    page.evaluate(
+        """() => {
+          document.getElementById("import-cancel").click();
+          const input = document.getElementById("file"), chosen = new DataTransfer();
+          chosen.items.add(new File(["name,principle\\nPoems,Rhyme."], "second.csv"));
+          input.files = chosen.files;
+          input.dispatchEvent(new Event("change"));
+        }"""
+    )
+    expect(page.get_by_role("dialog")).to_contain_text("Import second.csv")
+
+
 def test_unsaved_text_outlasts_other_pages_a_reload_and_a_change_made_meanwhile(web, page, assistant):
     skill = assistant.store.add("default", COMMITS)
     assistant.store.add("default", replace(COMMITS, name="Other"))

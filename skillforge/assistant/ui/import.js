@@ -33,13 +33,19 @@ function row({ action, name, files, reason }) {
   return element("li", {}, badge(action), name, " ", element("span", { className: "muted" }, notes));
 }
 
+// A preview under way must not reopen it. The dialog's close event comes too late: a new one may have begun.
+function dismiss() {
+  ++previews;
+  $("import-dialog").close();
+}
+
 // The notice lies behind the dialog, so a failure closes it.
 const inDialog = (action) =>
   handler(async () => {
     try {
       await action();
     } catch (error) {
-      $("import-dialog").close();
+      dismiss();
       throw error;
     }
   });
@@ -53,12 +59,11 @@ export function offerImport(afterwards) {
     if (file) await preview();
   });
   $("on-clash").onchange = inDialog(preview);
-  $("import-cancel").onclick = () => $("import-dialog").close();
-  $("import-dialog").onclose = () => ++previews;
+  $("import-cancel").onclick = $("import-dialog").oncancel = dismiss;
   $("import-confirm").onclick = inDialog(async () => {
     $("import-confirm").disabled = true;
     const done = await send(false);
-    $("import-dialog").close();
+    dismiss();
     await afterwards();
     notify(`Added ${done.add}, changed ${done.change} and skipped ${done.skip} skills from ${file.name}.`);
   });
