@@ -68,7 +68,7 @@ class CoevolutionBench(Section):
     """Score only so many of the split's tasks."""
     out: Path = Path("runs/bench-coevolution")
     picture: Path | None = None
-    """Draw the curves of `ours` and `grpo` there."""
+    """Draw the curves of `grpo` and of `ours`, or else `written`, there."""
 
     @field_validator("methods", "seeds", "curve", mode="before")
     @classmethod

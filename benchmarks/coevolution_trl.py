@@ -11,9 +11,10 @@ from trl import GRPOConfig
 
 from skillforge.bench.trl_step import CompletionLogits
 from skillforge.core.types import Episode
+from skillforge.model.chat_format import ChatFormat
 from skillforge.model.cluster import Cluster
 from skillforge.model.linear import use_fast_linear
-from skillforge.model.loading import load_model, load_tokenizer, make_trainable
+from skillforge.model.loading import load_model, make_trainable
 from skillforge.model.policy_model import compute_type
 from skillforge.rollout.environments import make_environment
 from skillforge.rollout.prompt import PromptBuilder, TurnContext
@@ -61,13 +62,13 @@ def train_with_trl(config: RunConfig, adapter: Path) -> dict[str, Any]:
             for [reply], tokens, number in zip(completions, completion_ids, row, strict=True):
                 environment.reset(tasks[number])
                 # As in our trainer and in the evaluation, a reply that is cut off earns nothing.
-                ended = tokens[-1] == tokenizer.eos_token_id
-                scores.append(environment.step(reply["content"]).reward if ended else 0.0)
+                cut_off = chat.is_cut_off(tuple(tokens))
+                scores.append(0.0 if cut_off else environment.step(reply["content"]).reward)
             return scores
 
-        tokenizer = load_tokenizer(config.model.name)
+        chat = ChatFormat.load(config.model.name)
         trainer = CompletionLogits(
-            model, reward, arguments, Dataset.from_dict(rows), processing_class=tokenizer
+            model, reward, arguments, Dataset.from_dict(rows), processing_class=chat.tokenizer
         )
         started = time.process_time()
         trainer.train()

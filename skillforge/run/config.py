@@ -55,8 +55,8 @@ class GrpoConfig(Section):
     distil: NonNegativeFloat = 1.0
     """The weight of distillation, which teaches the policy to win without its skills. 0 turns it off."""
     distil_wins: Literal["helped", "all"] = "helped"
-    """`helped` weighs a win by the chance that its skills help, which only the paired rule measures. `all`
-    learns every win alike, with skills or without."""
+    """`helped` weighs a win with skills by the chance that they help, which only the paired rule measures.
+    `all` learns every win alike."""
     updates: PositiveInt = 1
     """Optimiser steps in one step. The step's groups are divided among them."""
     max_grad_norm: PositiveFloat = 1.0

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from skillforge.core.types import Episode
 from skillforge.model.cluster import Cluster, Stopwatch
-from skillforge.model.devices import on_device
 from skillforge.model.frozen_layers import FrozenStates
 from skillforge.model.packing import unique_tokens
 from skillforge.model.policy_model import PolicyModel
@@ -22,14 +21,7 @@ from skillforge.model.sharding import whole
 from skillforge.rollout.episode import Trajectory
 from skillforge.run.config import GrpoConfig
 from skillforge.training.lessons import Lesson
-from skillforge.training.losses import (
-    Objective,
-    PolicyLoss,
-    Scored,
-    Sums,
-    dapo,
-    distillation,
-)
+from skillforge.training.losses import Objective, PolicyLoss, Scored, Sums, dapo
 from skillforge.training.ties import NEED_AN_ADVANTAGE, Weights
 
 _FILLER = Sample((0,), (0,))
@@ -109,7 +101,10 @@ class Learner:
         for sample, *_ in (scored for part in parts for scored in part):
             sums.add(turns=1, staleness=self.policy.version - sample.version)
         with clock.phase("reference"):
-            objectives = [self._objective([Weighed(*turn) for turn in part], sums) for part in parts]
+            objectives = []
+            for number, part in enumerate(parts):
+                taught = [lesson[1:] for lesson in lessons if _update_of(lesson[0], self._config) == number]
+                objectives.append(self._objective([Weighed(*turn) for turn in part], taught, sums))
             if self._config.kl:
                 with self.policy.as_reference():
                     for objective in objectives:
@@ -117,26 +112,12 @@ class Learner:
         with clock.phase("update"):
             for objective in objectives[1:]:
                 objective.old = self._logprobs(objective.batch)
-            for number, objective in enumerate(objectives):
+            for objective in objectives:
                 before = sums["loss"]
                 objective.add_forced_turns()
-                self._backward(objective.batch, objective)
-                taught = [lesson[1:] for lesson in lessons if _update_of(lesson[0], self._config) == number]
-                self._distil(taught, objective.size[0], sums)
+                self._backward(objective.with_taught, objective)
                 norms.append(self._step(learning_rate, self._total(sums["loss"] - before)))
         return self._metrics(objectives, sums) | {"grad_norm": sum(norms) / len(parts)}
-
-    def _distil(self, turns: Sequence[Scored], tokens: float, sums: Sums) -> None:
-        """Every process calls this, even with no turn, since another may have some."""
-
-        def loss(indices: list[int], logprobs: Tensor, _: Tensor) -> Tensor:
-            weights = [weight for sample, weight in map(turns.__getitem__, indices) for _ in sample.choices]
-            value = distillation(logprobs, on_device(weights, logprobs.device, torch.float32), tokens)
-            sums.add(loss=value, distil=value)
-            return value
-
-        sums.add(taught=len(turns))
-        self._backward(self.policy.batch([sample for sample, _ in turns], self._config.temperature), loss)
 
     def sft_step(
         self, samples: Sequence[Sample], learning_rate: float, frozen: FrozenStates | None = None
@@ -152,7 +133,7 @@ class Learner:
         total = self._total(sums["loss"])
         return {"sft/loss": total, "sft/grad_norm": self._step(learning_rate, total)}
 
-    def _objective(self, part: Sequence[Weighed], sums: Sums) -> Objective:
+    def _objective(self, part: Sequence[Weighed], taught: Sequence[Scored], sums: Sums) -> Objective:
         config, policy = self._config, self.policy
         tokens = sum(turn.stands_for * len(turn.sample.completion) for turn in part)
         size = self._total(tokens), self._total(sum(turn.stands_for for turn in part))
@@ -161,11 +142,15 @@ class Learner:
         kept = [turn for turn in part if turn.weight and (turn.advantage or all_teach)]
         turns, weights = [turn[:2] for turn in kept], [turn.weight for turn in kept]
         samples = [turn.sample for turn in kept]
-        batch = policy.batch(
-            samples, config.temperature, policy.frozen_states(samples) if config.kl else None
-        )
+        every = [*samples, *(sample for sample, _ in taught)]
+        frozen = policy.frozen_states(every) if config.kl else None
+        batch = policy.batch(samples, config.temperature, frozen)
+        both = policy.batch(every, config.temperature, frozen) if taught else batch
         correction, device = self._max_correction, policy.network.device
-        return Objective(config, self._policy_loss, turns, batch, size, correction, sums, device, weights)
+        sums.add(taught=len(taught))
+        return Objective(
+            config, self._policy_loss, turns, batch, size, correction, sums, device, weights, taught, both
+        )
 
     def _metrics(self, objectives: Sequence[Objective], sums: Sums) -> dict[str, float]:
         samples = [sample for objective in objectives for sample, _ in objective.turns]

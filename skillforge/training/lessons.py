@@ -1,11 +1,11 @@
-"""What distillation learns from: turns that won with skills, under the prompt with none."""
+"""What distillation learns from: turns that won, under the prompt with no skills."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from skillforge.core.boundary import scrub
 from skillforge.core.seeding import keyed_rng
-from skillforge.core.types import Episode, Task
+from skillforge.core.types import Episode, Task, Turn
 from skillforge.forge import Forge
 from skillforge.model.cluster import Cluster
 from skillforge.model.samples import Sample
@@ -33,16 +33,14 @@ def lessons(
         return []
 
     def weight(episode: Episode) -> float:
-        chance = forge.chance_of_help(episode) if weighed else 1.0
+        # An unaided win rests on no skill. It is all there is to learn where the skill is wrong or missing.
+        chance = forge.chance_of_help(episode) if weighed and episode.skills else 1.0
         return config.distil * chance * (chance >= LEAST_CHANCE)
 
-    # A malformed turn did not help to win.
+    wins = _shortest([each for each in own if each.episode.success and weight(each.episode)], weights)
     fresh = [
-        (each.episode, bare, worth * weights.of_episode(each.episode))
-        for each in own
-        if each.episode.success and (worth := weight(each.episode))
-        for turn, sample in zip(each.episode.turns, each.samples, strict=True)
-        if turn.valid and sample.choices and (bare := _unaided(sample))
+        (episode, sample, weight(episode) * weights.of_episode(episode))
+        for episode, sample in _turns(sorted(wins, key=lambda each: -weight(each.episode)))
     ]
     found = [(episode.group, sample, worth) for episode, sample, worth in fresh]
     if (lack := LEAST_TURNS - sum(cluster.gather([len(found)]))) <= 0:
@@ -54,6 +52,36 @@ def lessons(
     new.sort(key=lambda each: (each.episode.group, each.episode.index))
     kept[:] = [*kept, *new][-KEPT_TURNS:]
     return found + cluster.share([lesson for lesson in reviewed if lesson[2]])
+
+
+def _shortest(wins: Sequence[Trajectory], weights: Weights) -> list[Trajectory]:
+    """Of each group. A longer win wandered, and would be learned all the more for its many turns."""
+
+    def rank(win: Trajectory) -> tuple[bool, int]:
+        # One that was played by luck displaces no other, or the draw among ties would bias what is learned.
+        return weights.by_luck(win.episode), len(win.samples)
+
+    best = {win.episode.group: rank(win) for win in sorted(wins, key=rank, reverse=True)}
+    return [win for win in wins if rank(win) == best[win.episode.group]]
+
+
+def _turns(wins: Sequence[Trajectory]) -> Iterator[tuple[Episode, Sample]]:
+    seen = set()
+    for win in wins:
+        for sample, helped in zip(win.samples, _helped(win.episode.turns), strict=True):
+            bare = _unaided(sample) if helped and sample.choices else None
+            # A repeat counts once, or the tasks that are always won would crowd out the rest.
+            if bare and (key := (win.episode.group, bare.prompt, bare.completion)) not in seen:
+                seen.add(key)
+                yield win.episode, bare
+
+
+def _helped(turns: Sequence[Turn]) -> Iterator[bool]:
+    """A malformed turn did not help to win, and nor did the same call again with the same result."""
+    last = None
+    for turn in turns:
+        yield turn.valid and not (turn.results and (turn.action, turn.results) == last)
+        last = turn.action, turn.results
 
 
 def _stripped(episode: Episode) -> Episode:

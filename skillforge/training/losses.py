@@ -1,4 +1,4 @@
-"""The policy losses, and `Objective`, which adds the KL term and weighs each token.
+"""The policy losses, and `Objective`, which weighs each token and adds the KL term and distillation.
 
 Tensors are [turn, token], padded where `mask` is 0, but `advantages` is [turn, 1]. The ratio r is a token's
 probability now over what it was before this step's updates, and `clip` is its least and its most.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from skillforge.core.errors import InputError
-from skillforge.model.devices import on_device
+from skillforge.model.devices import on_device, take_rows
 from skillforge.model.samples import Sample
 from skillforge.model.scoring import Batch
 from skillforge.run.config import GrpoConfig
@@ -74,7 +74,7 @@ def kl_divergence(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def distillation(logprobs: Tensor, weights: Tensor, tokens: float) -> Tensor:
-    """-Σ c log p / N, over tokens that won with skills and are scored with none. c is each one's weight."""
+    """-Σ c log p / N, over tokens that won, and are scored with no skills. c is each one's weight."""
     return -(weights * logprobs).sum() / tokens
 
 
@@ -100,7 +100,7 @@ class Sums:
 
 @dataclass
 class Objective:
-    """weight · (correction · policy loss + β · KL), summed over tokens."""
+    """weight · (correction · policy loss + β · KL), summed over tokens, plus distillation."""
 
     config: GrpoConfig
     policy_loss: PolicyLoss
@@ -114,11 +114,31 @@ class Objective:
     device: torch.device
     weights: Sequence[float]
     """Of each turn. One that was drawn among ties stands for the others."""
+    taught: Sequence[Scored]
+    with_taught: Batch
+    """`turns` and then `taught`, so that the instructions and tools which they share take one pass."""
     reference: Tensor | None = None
     old: Tensor | None = None
     """The log-probabilities before this step's first update, where this is a later one."""
 
     def __call__(self, indices: list[int], logprobs: Tensor, entropies: Tensor) -> Tensor:
+        """The loss of some samples of `with_taught`."""
+        count = len(self.turns)
+        played = [index for index in indices if index < count]
+        if len(played) == len(indices):
+            return self._of_played(played, logprobs, entropies)
+        scored = (self.turns[index] if index < count else self.taught[index - count] for index in indices)
+        samples, values = zip(*scored, strict=True)
+        lengths = [len(sample.choices) for sample in samples]
+        is_taught = np.repeat(np.array(indices) >= count, lengths)
+        loss = distillation(logprobs, self._floats(np.repeat(values, lengths) * is_taught), self.size[0])
+        self.sums.add(loss=loss, distil=loss)
+        if not played:
+            return loss
+        rows = np.flatnonzero(~is_taught)
+        return loss + self._of_played(played, take_rows(logprobs, rows), take_rows(entropies, rows))
+
+    def _of_played(self, indices: list[int], logprobs: Tensor, entropies: Tensor) -> Tensor:
         config, sums, places = self.config, self.sums, self.batch.places(indices)
         samples, clip = [self.turns[index][0] for index in indices], config.ratio_range
         old = logprobs.detach() if self.old is None else self.old[places]
@@ -164,7 +184,7 @@ class Objective:
         if forced := [
             i for i, (sample, _) in enumerate(self.turns) if sample.completion and not sample.choices
         ]:
-            self(forced, self._floats([]), self._floats([]))
+            self._of_played(forced, self._floats([]), self._floats([]))
 
     def _floats(self, values: Any) -> Tensor:
         return on_device(values, self.device, torch.float32)

@@ -53,10 +53,13 @@ class Weights:
     step: int
     tied: frozenset[int] = frozenset()
 
+    def by_luck(self, episode: Episode) -> bool:
+        """Whether it was played only because its group was drawn."""
+        return episode.group in self.tied and not is_first(episode.index, self.config)
+
     def of_episode(self, episode: Episode) -> float:
         """How many episodes it stands for."""
-        by_luck = episode.group in self.tied and not is_first(episode.index, self.config)
-        return 1 / tie_share(self.config) if by_luck else 1.0
+        return 1 / tie_share(self.config) if self.by_luck(episode) else 1.0
 
     def of_turn(self, episode: Episode, advantage: float) -> float:
         """The factor of its policy loss and its KL term. With 0 it needs no pass."""

@@ -40,11 +40,13 @@ def wins(count, shown, first=0):
     return [Trajectory(replace(episode, group=n), (Sample((3,), (first + n,)),)) for n in range(count)]
 
 
+@pytest.mark.parametrize("batch_tokens", [20, 2000])
 @pytest.mark.parametrize("constrained", [False, True])
-def test_the_loss_and_its_gradient_equal_a_plain_dense_pass(constrained):
-    policy, twin = tiny_policy(batch_tokens=20), tiny_model()
+def test_the_loss_and_its_gradient_equal_a_plain_dense_pass(constrained, batch_tokens):
+    policy, twin = tiny_policy(batch_tokens=batch_tokens), tiny_model()
     played = [scored for scored in scored_samples(constrained) if scored[0].choices]
     taught = [(0, replace(s, prompt=s.prompt[25:]), 0.2 + abs(a)) for s, a in played[:4]]
+    taught.append((0, played[-1][0], 1.0))  # An unaided win is scored for both losses.
     learner = Learner(policy, Cluster(), GrpoConfig(kl=0, temperature=0.7, max_grad_norm=1e9))
     gradients = keep_gradients(learner)
     metrics = learner.policy_step([played], 0.0, Stopwatch(), taught)
@@ -83,7 +85,7 @@ def test_a_lesson_has_the_very_prompt_of_an_episode_with_no_skills(tight):
     assert kept == [not tight, True]
 
 
-def test_only_wins_with_a_skill_that_helps_are_learned():
+def test_only_wins_with_a_skill_that_helps_or_with_none_are_learned():
     forge = Forge(library(skill("good"), skill("bad")), ForgeConfig(retirement=False), top_k=2)
     for step in range(1, 17):
         play(forge, lambda shown, _: 0.4 + 0.4 * ("good" in shown) - 0.3 * ("bad" in shown), step)
@@ -95,14 +97,52 @@ def test_only_wins_with_a_skill_that_helps_are_learned():
 
     [chance] = weights(True, "good")
     assert 0.7 < chance <= 1 and weights(True, "good", distil=0.5) == [chance / 2]
-    assert (
-        weights(True, "bad")
-        == weights(True)
-        == weights(False, "good")
-        == weights(True, "good", distil=0)
-        == []
-    )
-    assert weights(True, "bad", distil_wins="all") == weights(True, distil_wins="all") == [1]
+    assert weights(True, "bad") == weights(False, "good") == weights(True, "good", distil=0) == []
+    assert weights(True, "bad", distil_wins="all") == weights(True) == [1]
+
+
+def test_a_reply_that_a_group_repeats_is_learned_once_at_its_most():
+    forge, reply = Forge(library(skill("new"))), Sample((3,), (4,))
+
+    def won(group, index, shown, sample=reply):
+        return Trajectory(Episode(TASK, True, shown, (Turn("", ""),), group=group, index=index), (sample,))
+
+    other = Sample((3,), (5,))
+    own = [won(0, 0, ()), won(0, 1, ("new",)), won(0, 2, ("new",), other), won(1, 0, ("new",))]
+    assert taught(own, forge) == [(0, reply, 1), (0, other, 0.5), (1, reply, 0.5)]
+
+
+def test_only_a_groups_shortest_wins_are_learned():
+    def played(group, turns, success=True):
+        episode = Episode(TASK, success, (), (Turn("", ""),) * turns, group=group)
+        return Trajectory(episode, tuple(Sample((3, n), (turns,)) for n in range(turns)))
+
+    found = taught([played(0, 3), played(0, 2), played(0, 1, False), played(1, 4)], Forge(library()))
+    assert [(group, *sample.completion) for group, sample, _ in found] == [(0, 2)] * 2 + [(1, 4)] * 4
+
+
+@pytest.mark.parametrize("first_win", [False, True])
+def test_the_draw_among_ties_changes_no_lessons_expected_weight(first_win):
+    def weighed(share, indices):
+        own = []
+        for n in indices:
+            turns = 1 if n == 3 else 2
+            episode = Episode(TASK, first_win or n in (2, 3), (), (Turn("", ""),) * turns, index=n)
+            own.append(Trajectory(episode, tuple(Sample((3, turn), (n % 2,)) for turn in range(turns))))
+        weights = Weights(GrpoConfig(tie_share=share), 1, frozenset([0]))
+        return {sample: c for _, sample, c in lessons(own, [], Forge(library()), weights, Cluster())}
+
+    drawn, undrawn = weighed(0.25, range(8)), weighed(0.25, (0, 1, 4, 5))
+    expected = {each: 0.25 * drawn.get(each, 0) + 0.75 * undrawn.get(each, 0) for each in drawn | undrawn}
+    assert expected == weighed(1, range(8)) != {}
+
+
+def test_a_call_that_is_repeated_with_the_same_result_is_not_learned():
+    steps = [("poll", "busy"), ("poll", "busy"), ("poll", "ready"), ("go", "ready"), ("poll", "ready")]
+    turns = [Turn("", call, results=(result,)) for call, result in steps] + [Turn("A wall.", "up")] * 2
+    samples = tuple(Sample((3,), (n,)) for n in range(len(turns)))
+    found = taught([Trajectory(Episode(TASK, True, (), tuple(turns)), samples)], Forge(library()))
+    assert [sample.completion[0] for _, sample, _ in found] == [0, 2, 3, 4, 5, 6]
 
 
 def test_a_step_with_few_wins_is_filled_up_with_earlier_ones_whose_skill_still_helps():
@@ -150,8 +190,9 @@ def test_the_harness_recipe_distils_tool_calls(config, model, run):
     words += ["grpo.steps=1", "grpo.tasks=2", "grpo.group_size=8", "grpo.tie_share=1"]
     words += ["forge.mutation=false", "forge.failure_categories=[]"]
     summary = command("train", "gpu/harness", f"output_dir={run}", *words)
-    aided = [episode for episode in open_run(run).episodes("rl") if episode.success and episode.skills]
-    assert rl_metrics(run)[0]["distil/turns"] == len(aided) > 0
+    wins = [episode for episode in open_run(run).episodes("rl") if episode.success]
+    assert any(win.skills for win in wins)
+    assert rl_metrics(run)[0]["distil/turns"] == len({(win.group, win.turns[0].reply) for win in wins})
     assert summary["evaluations"]["final"]["skill_tokens"] > 0
 
 
