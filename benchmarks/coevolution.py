@@ -180,9 +180,9 @@ def success(wins: str) -> float:
 
 
 def mean_curve(runs: list[list[Row]]) -> dict[int, float]:
-    """Success with no skills by episodes, where every seed was scored."""
+    """Success with no skills where every seed was scored, by the most episodes that one had played."""
     scored = (same for same in zip(*runs, strict=True) if all("bare" in point for point in same))
-    return {same[0]["episodes"]: fmean(success(point["bare"]) for point in same) for same in scored}
+    return {max(p["episodes"] for p in same): fmean(success(p["bare"]) for p in same) for same in scored}
 
 
 def _row(name: str, curves: dict[str, list[list[Row]]]) -> Row:
@@ -196,7 +196,8 @@ def _row(name: str, curves: dict[str, list[list[Row]]]) -> Row:
         return difference(first, second) if first and second and first != second else ""
 
     ends = [points[-1] for points in curves[name]]
-    own, ours = (wins(method, ends[0]["episodes"]) for method in (name, "ours"))
+    # A forge's replays are episodes too, so its seeds end at different counts.
+    own, ours = [list(map(int, end["bare"])) for end in ends], wins("ours", ends[0]["episodes"])
     return {
         "method": name,
         "no_skills": [f"{share:.3f} at {count}" for count, share in mean_curve(curves[name]).items()],

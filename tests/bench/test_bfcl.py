@@ -4,7 +4,9 @@ import pytest
 
 from benchmarks.bfcl import APIS, Bfcl
 from skillforge import Task
+from skillforge.bench.random_model import save_random_model
 from skillforge.core.environment import Endpoint
+from skillforge.records.folder import open_run
 from tests.support.data import ROOT, need
 from tests.support.mock_openai import mock_openai, tool_call
 from tests.support.runs import command
@@ -58,3 +60,16 @@ def test_the_config_plays():
         settings = f"api.base_url={server.base_url}", "api.model=mock", "skills.embedder=null", "eval.tasks=2"
         summary = command("eval", ROOT / "benchmarks" / "bfcl.yaml", "env.api=trading", *settings)
     assert (summary["tasks"], summary["success"]) == (2, 0)
+
+
+def test_the_recipe_trains_with_a_skill_in_one_arm(tmp_path):
+    settings = [
+        f"model.name={save_random_model(tmp_path / 'model')}",
+        "model.lora_layers=1",
+        "model.threads=1",
+    ]
+    settings += ["grpo.steps=1", "grpo.tasks=2", "eval.tasks=1", "rollout.max_reply_tokens=2"]
+    settings += ["skills.embedder=null", "rollout.max_prompt_tokens=30000", f"output_dir={tmp_path / 'run'}"]
+    command("train", ROOT / "benchmarks" / "bfcl_train.yaml", *settings)
+    played = list(open_run(tmp_path / "run").episodes("rl"))
+    assert len(played) == 4 and {len(episode.skills) for episode in played} == {0, 1}

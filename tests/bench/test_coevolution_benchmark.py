@@ -12,6 +12,16 @@ def test_a_third_of_the_formulas_get_one_wrong_operator():
     assert len(changed) == 2 and all(text[1] == "-" and "(B + C) /" in text for text in changed)
 
 
+def test_every_seed_counts_although_the_forge_replayed_more_in_one(tmp_path):
+    (tmp_path / "test").mkdir()
+    runs = {"untrained-seed0": (0, "0000"), "written-seed0": (990, "1000"), "written-seed1": (1010, "1110")}
+    for name, (episodes, wins) in runs.items():
+        point = {"episodes": episodes, "seconds": 1, "bare": wins, "aided": wins}
+        (tmp_path / "test" / f"{name}.json").write_text(json.dumps({"points": [point]}))
+    _, written = command("bench", "coevolution", f"out={tmp_path}")
+    assert written["gain"][0] == 0.5 and written["no_skills"] == ["0.500 at 1010"]
+
+
 def test_another_recipe_starts_from_the_named_skills_and_its_control_from_none(tmp_path):
     (tmp_path / "own.json").write_text(json.dumps(SKILLS))
     words = [
