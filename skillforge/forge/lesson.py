@@ -63,7 +63,7 @@ class Lesson(MutationRequest):
         gone = {(skill.id, place) for skill, place in replaced}
         at = min((place for owner, place in gone if owner == parent.id), default=len(lines[parent.id]))
         kept = [line for each in lines for place, line in enumerate(lines[each]) if (each, place) not in gone]
-        body = "\n".join([*kept[:at], *written, *kept[at:]])
+        body = "\n".join([*kept[:at], *_not_restated(written, kept), *kept[at:]])
         when = when or parent.when_to_apply
         if not body.strip() or (body.splitlines(), when) == (lines[parent.id], parent.when_to_apply):
             raise NoChange("the teacher found nothing to change")
@@ -130,6 +130,12 @@ def _procedure(calls: Sequence[_Call]) -> str:
     opening = "First call" if len(calls) > 1 else "Call"
     text = " ".join(f"{'Then call' if place else opening} {step}." for place, step in enumerate(steps))
     return " ".join(text.split())
+
+
+def _not_restated(written: Sequence[str], kept: Sequence[str]) -> list[str]:
+    """A teacher may repeat a sentence without naming its line. Other lines, such as code, can recur."""
+    sentences = {line.casefold() for line in kept if line.endswith(".")}
+    return [line for line in written if line.casefold() not in sentences]
 
 
 def _unanswered(failure: Transcript) -> str:

@@ -324,6 +324,18 @@ def test_every_failure_is_in_one_group(told):
     assert list(map(len, groups)) == sorted(map(len, groups), reverse=True)
 
 
+def test_a_sentence_that_the_teacher_repeats_is_kept_once_and_code_is_kept_whole():
+    old = "Use the key.\n```\nls\n```"
+    known = library(skill("old", principle=old))
+    request = lesson(
+        [], None, [known["old"]], "", scope=(), solves=False, max_chars=900, seed=0, parent=known["old"]
+    )
+    with pytest.raises(NoChange):
+        request.draft(ChatReply(reply("Use the key.")), known)
+    child = request.draft(ChatReply(reply("use the key.\n```\npwd\n```")), known).skill
+    assert child.principle == f"{old}\n```\npwd\n```"
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.integers(-1, 8), max_size=7), st.sampled_from(["", "New one.", "New one.\nNew two."]))
 def test_a_reply_loses_only_the_lines_that_it_names(numbers, text):
