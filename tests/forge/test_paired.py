@@ -191,6 +191,15 @@ def test_a_learned_skills_tasks_get_no_skill_about_something_else():
     ]
 
 
+def test_a_learned_skill_that_a_full_library_gives_up_is_retired_as_learned():
+    seeds = [skill(topic, principle=f"Send a {topic} to {QUEUES[topic]}.") for topic in ("card", "loan")]
+    config = paired(max_skills=2, retire_seed_uses=10**6)  # So only the cap can retire it.
+    forge = Forge(Library(seeds), config, top_k=1, retrieval="text", teacher=copying_teacher())
+    route(forge, range(1, 7), topics=("card", "loan"))
+    assert reasons(route(forge, range(7, 17), unaided="cards_desk")) == {"card": "learned"}
+    assert routed(forge) == [False, True, True] and not forge.select(ticket("card", 0))
+
+
 def test_in_a_long_run_a_harmful_skill_returns_once_when_the_tasks_shift():
     def chance(ids, step):
         return 0.1 + 0.8 * (("seasonal" in ids) == (step // 16 % 2 == 1))

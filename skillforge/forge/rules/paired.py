@@ -225,7 +225,13 @@ class PairedRule(PairedEvidence):
     def eviction_order(self) -> list[Decision]:
         """A full library stops growing before it gives up a skill that is untested, or likely to help."""
         tested = filter(self._tested, self.in_state(State.TRIAL, State.ACTIVE))
-        return self.evictions((skill for skill in tested if self._helps(skill) < 0.5), self._helps)
+        order = self.evictions((skill for skill in tested if self._helps(skill) < 0.5), self._helps)
+        # One that has been learned must be watched, and its place kept empty, whatever makes it leave.
+        found = (self._learned(self.library[each.skill], leaving=True) for each in order)
+        return [
+            replace(each, summary=summary, reason="learned") if summary else each
+            for each, summary in zip(order, found, strict=True)
+        ]
 
     def record_text(self, skill: Skill) -> str:
         return f"an effect of {self._belief(skill)}"
