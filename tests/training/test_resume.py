@@ -14,6 +14,9 @@ from tests.support.held import held, is_held
 from tests.support.mock_openai import mock_openai
 from tests.support.runs import command, results, start, teach
 
+# The temperature keeps it failing now and then, so that the teacher has work.
+FULL_AND_PAIRED = "model.lora_rank=0", "grpo.learning_rate=1e-5", "forge.credit=paired", "grpo.temperature=2"
+
 
 def wait_for(condition, process):
     deadline = time.monotonic() + 120
@@ -35,7 +38,7 @@ def last_checkpoint(run):
 
 @pytest.mark.parametrize(
     ("kills", "settings"),
-    [(20, ()), (4, ("model.lora_rank=0", "forge.credit=paired", "env.workers=1", "grpo.learning_rate=1e-5"))],
+    [(20, ()), (4, (*FULL_AND_PAIRED, "env.workers=1"))],
 )
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_like_an_unbroken_one(
     config, tmp_path, kills, settings
