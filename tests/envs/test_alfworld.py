@@ -11,11 +11,14 @@ from contextlib import closing
 
 import pytest
 
+from skillforge.bench.random_model import save_random_model
 from skillforge.cli.main import main
 from skillforge.core.errors import InputError
 from skillforge.core.files import read_yaml
+from skillforge.records.folder import open_run
 from skillforge.rollout.environments import EnvConfig, make_environment
 from tests.support.data import ROOT, need, shared
+from tests.support.runs import command
 
 
 def unpack(name, folders):
@@ -238,3 +241,17 @@ def test_the_seed_bank_covers_each_type_in_few_words(games):
     assert scopes == {task.type for task in alfworld(games, max_games=6).tasks("train")}
     assert all(len(skill["principle"].split()) < 25 for skill in skills)
     assert not any("in/on" in skill["principle"] for skill in skills)
+
+
+def test_the_benchmarks_recipe_trains_a_step(games, tmp_path):
+    settings = [f"model.name={save_random_model(tmp_path / 'model')}", "model.lora_layers=1"]
+    settings += [
+        f"env.data_dir={games}",
+        "env.max_games=2",
+        "env.max_turns=2",
+        "grpo.steps=1",
+        "grpo.tasks=2",
+    ]
+    settings += ["skills.embedder=null", "rollout.max_prompt_tokens=4096", f"output_dir={tmp_path / 'run'}"]
+    command("train", ROOT / "benchmarks" / "alfworld_train.yaml", "model.threads=1", *settings)
+    assert {len(episode.turns) for episode in open_run(tmp_path / "run").episodes("rl")} == {2}
