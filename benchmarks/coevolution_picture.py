@@ -35,7 +35,7 @@ def draw(curves: dict[str, list[list[Row]]], path: Path) -> None:
     episodes, colours = [same[0]["episodes"] for same in steps], [STATES.get(k, "#cccccc") for k in shown]
     right.stackplot(episodes, *map(counts.get, shown), labels=shown, colors=colours, step="post")
     right.set(title="Skills by state")
-    for axes, place in ((left, "upper left"), (right, "lower left")):
+    for axes, place in ((left, "lower right"), (right, "upper left")):
         axes.set(xlabel="Training episodes")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc=place, fontsize="small")
